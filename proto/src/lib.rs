@@ -1,0 +1,1 @@
+//! Internal to verbus; not a stable interface.
