@@ -1,1 +1,11 @@
+//! Memory for verbus: buffer pools that are registered once, and the shared-memory ring.
+//!
 //! Internal to verbus; not a stable interface.
+
+mod buffer;
+mod pool;
+mod region;
+
+pub use buffer::Buffer;
+pub use pool::{Pool, SizeClass};
+pub use region::{Keys, Registrar, Registration, Unregistered};
