@@ -1,0 +1,81 @@
+# shellcheck shell=bash
+# Functions for commands and scenarios on a lab host. lab/README.md lists them.
+
+# barrier NAME: waits until every host has called it with NAME. Fails if one has ended instead.
+barrier() {
+  local other
+  : >"$LAB_DIR/.barrier.$1.$LAB_HOST"
+  for ((other = 1; other <= LAB_HOSTS; other++)); do
+    until [[ -e $LAB_DIR/.barrier.$1.$other ]]; do
+      if [[ -e $LAB_DIR/.status.$other && ! -e $LAB_DIR/.barrier.$1.$other ]]; then
+        echo "host $other ended before barrier $1" >&2
+        return 1
+      fi
+      pause
+    done
+  done
+}
+
+# Waits a tenth of a second without starting a program, which costs about as long under emulation.
+pause() {
+  [[ -p /run/never ]] || mkfifo /run/never 2>/dev/null || true
+  read -rt 0.1 <>/run/never || true
+}
+
+# wait_until COMMAND...: retries COMMAND until it succeeds, for a minute at most.
+wait_until() {
+  local deadline=$((SECONDS + 60))
+  until "$@"; do
+    ((SECONDS < deadline)) || { echo "gave up waiting for: $*" >&2 && return 1; }
+    pause
+  done
+}
+
+# lose PERCENT [INTERFACE]: drops that share of the packets that this host receives there (eth0).
+lose() {
+  local permille
+  permille=$(awk -v percent="$1" 'BEGIN { print int(percent * 10) }')
+  nft -f - <<RULES
+table inet lab {
+  chain loss { type filter hook prerouting priority -300; }
+}
+add rule inet lab loss iifname "${2:-eth0}" meta l4proto { tcp, udp } numgen random mod 1000 <= $((permille - 1)) counter drop
+RULES
+  : >/run/lossy
+}
+
+# lost: prints how many packets `lose` has dropped on this host.
+lost() {
+  nft list chain inet lab loss | awk '{ for (i = 1; i < NF; i++) if ($i == "packets") sum += $(i + 1) } END { print sum + 0 }'
+}
+
+# heal: undoes `lose`.
+heal() {
+  [[ ! -e /run/lossy ]] || { nft delete table inet lab && rm /run/lossy; }
+}
+
+# with_xrc COMMAND...: runs COMMAND under the XRC stand-in.
+with_xrc() {
+  LD_PRELOAD=$LAB_XRC "$@"
+}
+
+# in_own_group COMMAND...: runs COMMAND, then kills whatever it left running.
+in_own_group() {
+  local group status=0
+  setsid "$@" </dev/null &
+  group=$!
+  wait "$group" || status=$?
+  kill -KILL -- "-$group" 2>/dev/null || true
+  return "$status"
+}
+
+# finish STATUS: records this host's exit status and waits for the others', since they may still need it.
+finish() {
+  local other
+  echo "$1" >"$LAB_DIR/.status.$LAB_HOST"
+  for ((other = 1; other <= LAB_HOSTS; other++)); do
+    until [[ -s $LAB_DIR/.status.$other ]]; do pause; done
+  done
+}
+
+export -f barrier pause wait_until lose lost heal with_xrc in_own_group finish
