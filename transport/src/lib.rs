@@ -1,1 +1,14 @@
+//! The fabrics of verbus, and the poll loops that drive them.
+//!
 //! Internal to verbus; not a stable interface.
+
+pub mod address;
+pub mod control;
+pub mod counters;
+pub mod doors;
+pub mod error;
+pub mod fabric;
+pub mod mailbox;
+pub mod rendezvous;
+pub mod runtime;
+pub mod wakeup;

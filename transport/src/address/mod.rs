@@ -1,0 +1,272 @@
+//! Addresses: `SCHEME://PLACE?OPTION=VALUE&…`.
+
+mod options;
+mod values;
+
+use std::fmt;
+use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
+
+pub use options::{Options, Slow, Wait};
+
+use crate::error::{Error, ErrorKind, Result};
+
+/// The longest `shm://` name. With its suffix it must fit a Unix socket's path.
+const NAME_LEN_MAX: usize = 48;
+
+/// The fabric that an address names.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Scheme {
+    /// Shared memory on this host.
+    Shm,
+    /// RDMA reliable connections.
+    Rdma,
+    /// RDMA extended reliable connections.
+    Xrc,
+    /// RDMA unicast datagrams, repaired.
+    Ud,
+    /// RDMA multicast, repaired.
+    Multicast,
+    /// Kernel TCP.
+    Tcp,
+    /// Kernel UDP multicast, repaired.
+    Udp,
+}
+
+impl Scheme {
+    const ALL: [Self; 7] = [
+        Self::Shm,
+        Self::Rdma,
+        Self::Xrc,
+        Self::Ud,
+        Self::Multicast,
+        Self::Tcp,
+        Self::Udp,
+    ];
+
+    /// The text before `://`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Shm => "shm",
+            Self::Rdma => "rdma",
+            Self::Xrc => "rdma+xrc",
+            Self::Ud => "rdma+ud",
+            Self::Multicast => "rdma+mc",
+            Self::Tcp => "tcp",
+            Self::Udp => "udp",
+        }
+    }
+
+    /// Whether one send reaches every member.
+    pub fn is_group(self) -> bool {
+        matches!(self, Self::Multicast | Self::Udp)
+    }
+
+    /// Whether it needs an RDMA device.
+    pub fn is_rdma(self) -> bool {
+        matches!(self, Self::Rdma | Self::Xrc | Self::Ud | Self::Multicast)
+    }
+
+    fn parse(text: &str) -> Result<Self> {
+        let text = text.to_ascii_lowercase();
+        Self::ALL
+            .into_iter()
+            .find(|scheme| scheme.name() == text)
+            .ok_or_else(|| {
+                let names = Self::ALL.map(Self::name);
+                let (nearest, all) = (nearest(&text, names), names.join(", "));
+                invalid(format!(
+                    "unknown scheme `{text}`; did you mean `{nearest}`? There are: {all}"
+                ))
+            })
+    }
+}
+
+/// A parsed address, its host resolved. It displays without its options.
+#[derive(Debug, Clone)]
+pub struct Address {
+    /// The fabric.
+    pub scheme: Scheme,
+    /// The name of an `shm://` address; otherwise the host as it was written.
+    pub name: String,
+    /// The host and port. Unspecified for `shm://`.
+    pub socket: SocketAddr,
+    /// The query, with defaults filled in.
+    pub options: Options,
+    query: String,
+}
+
+impl Address {
+    /// Parses `text` and looks its host name up, which may block.
+    pub fn parse(text: &str) -> Result<Self> {
+        Self::parse_parts(text.trim()).map_err(|error| error.at(format_args!("address `{text}`")))
+    }
+
+    fn parse_parts(text: &str) -> Result<Self> {
+        let (scheme, rest) = text.split_once("://").ok_or_else(|| {
+            invalid("no scheme; write it like shm://NAME, rdma://HOST:PORT or tcp://HOST:PORT")
+        })?;
+        let scheme = Scheme::parse(scheme)?;
+        let (place, query) = rest.split_once('?').unwrap_or((rest, ""));
+        let place = place.strip_suffix('/').unwrap_or(place);
+        let options = Options::parse(scheme, query)?;
+        let (name, socket) = match scheme {
+            Scheme::Shm => (check_name(place)?, (Ipv4Addr::UNSPECIFIED, 0).into()),
+            _ => resolve(scheme, place)?,
+        };
+        Ok(Self {
+            scheme,
+            name: name.to_owned(),
+            socket,
+            options,
+            query: query.to_owned(),
+        })
+    }
+
+    /// The same address on another port: the one that a listener was given for port 0.
+    pub fn with_port(&self, port: u16) -> Self {
+        let mut address = self.clone();
+        address.socket.set_port(port);
+        address
+    }
+
+    /// The text that parses to this address, options included.
+    pub fn with_query(&self) -> String {
+        if self.query.is_empty() {
+            self.to_string()
+        } else {
+            format!("{self}?{}", self.query)
+        }
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}://{}", self.scheme.name(), self.name)?;
+        if self.scheme == Scheme::Shm {
+            Ok(())
+        } else {
+            write!(f, ":{}", self.socket.port())
+        }
+    }
+}
+
+fn check_name(name: &str) -> Result<&str> {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+    if (1..=NAME_LEN_MAX).contains(&name.len()) && name.chars().all(allowed) {
+        return Ok(name);
+    }
+    Err(invalid(format!(
+        "a name is 1 to {NAME_LEN_MAX} letters, digits, dots, dashes or underscores, \
+         as in shm://prices"
+    )))
+}
+
+fn resolve(scheme: Scheme, place: &str) -> Result<(&str, SocketAddr)> {
+    let shape = format!(
+        "write it like {0}://HOST:PORT or {0}://[IPv6]:PORT",
+        scheme.name()
+    );
+    let split = place.rsplit_once(':').filter(|_| !place.ends_with(']'));
+    let (host, port) = split.ok_or_else(|| invalid(format!("no port; {shape}")))?;
+    if host.is_empty() {
+        return Err(invalid(format!(
+            "no host; {shape}, with 0.0.0.0 for every interface"
+        )));
+    }
+    let port: u16 = port
+        .parse()
+        .map_err(|_| invalid(format!("port `{port}` is not from 0 to 65535")))?;
+    let bare = match host
+        .strip_prefix('[')
+        .and_then(|host| host.strip_suffix(']'))
+    {
+        Some(bare) => bare,
+        None if host.contains(':') => return Err(invalid(format!("no brackets; {shape}"))),
+        None => host,
+    };
+    let found = (bare, port).to_socket_addrs();
+    let found = found.map_err(|cause| invalid(format!("cannot resolve host `{bare}`: {cause}")))?;
+    // Both ends must make the same choice for a name that has addresses of both families.
+    let socket = found.min_by_key(SocketAddr::is_ipv6);
+    let socket = socket.ok_or_else(|| invalid(format!("host `{bare}` has no address")))?;
+    match (scheme.is_group(), socket.ip().is_multicast()) {
+        (true, false) => Err(invalid(format!(
+            "{host} is not a multicast group, as 239.1.1.1 is"
+        ))),
+        (false, true) => Err(invalid(format!(
+            "{host} is a group; use rdma+mc:// or udp://"
+        ))),
+        _ => Ok((host, socket)),
+    }
+}
+
+fn nearest<'a>(typed: &str, valid: impl IntoIterator<Item = &'a str>) -> &'a str {
+    valid
+        .into_iter()
+        .min_by_key(|name| strsim::damerau_levenshtein(typed, name))
+        .unwrap_or("")
+}
+
+fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Invalid, message)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn reads_schemes_in_any_case_and_both_families() {
+        let address = Address::parse("RDMA+xrc://[::1]:7000?linger=1.5s&Ring=4MiB").unwrap();
+        assert_eq!(address.to_string(), "rdma+xrc://[::1]:7000");
+        assert_eq!(address.socket, "[::1]:7000".parse().unwrap());
+        assert_eq!(address.options.linger, Duration::from_millis(1500));
+        assert_eq!(address.options.ring, 4 << 20);
+        assert!(
+            Address::parse("tcp://localhost:1")
+                .unwrap()
+                .socket
+                .is_ipv4()
+        );
+    }
+
+    #[test]
+    fn groups_drop_by_default_and_the_rest_block() {
+        let slow = |text| Address::parse(text).unwrap().options.slow;
+        assert_eq!(slow("udp://239.1.1.1:1"), Slow::Drop);
+        assert_eq!(slow("shm://a"), Slow::Block);
+        assert_eq!(slow("shm://a?slow=block&slow=drop"), Slow::Drop);
+    }
+
+    #[test]
+    fn refusals_name_the_fix() {
+        for (text, fix) in [
+            ("prices", "shm://NAME"),
+            ("rmda://h:1", "did you mean `rdma`"),
+            ("shm://a?rnig=1MiB", "did you mean `ring`"),
+            ("shm://a?ring", "ring=VALUE"),
+            ("shm://a?ring=100000", "power of two"),
+            ("shm://a?max_message=2GiB", "1GiB"),
+            ("shm://a?linger=5", "unit"),
+            ("shm://a?slow=wait", "block or drop"),
+            ("shm://a?lanes=2&lane=2", "from 0 to 1"),
+            ("shm://a?backlog=1", "does not apply to shm://"),
+            ("shm://a/b", "letters"),
+            ("tcp://127.0.0.1", "no port"),
+            ("tcp://[::1]", "no port"),
+            ("tcp://::1:80", "[IPv6]"),
+            ("tcp://127.0.0.1:65536", "65535"),
+            ("tcp://239.1.1.1:1", "udp://"),
+            ("udp://127.0.0.1:1", "not a multicast group"),
+        ] {
+            let error = Address::parse(text).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Invalid);
+            assert!(
+                error.to_string().contains(text) && error.to_string().contains(fix),
+                "{error}"
+            );
+        }
+    }
+}

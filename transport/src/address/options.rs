@@ -1,0 +1,176 @@
+//! Every tunable, with its default, its fabrics and its reason.
+
+use std::time::Duration;
+
+use super::values::{choice, duration, duration_from, number, power_of_two, size, switch};
+use super::{Scheme, invalid, nearest};
+use crate::error::Result;
+
+/// What a publisher does about a subscriber that does not keep up.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Slow {
+    /// Holds the publisher back.
+    Block,
+    /// Goes on, and tells the subscriber how many messages it missed.
+    Drop,
+}
+
+/// How a thread passes the time until something happens.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Wait {
+    /// Keeps the core.
+    Spin,
+    /// Offers the core to other threads between polls.
+    Yield,
+    /// Sleeps in the kernel.
+    Block,
+}
+
+/// Declares each option as `name: type = default, on fabrics, by parser;`.
+macro_rules! options {
+    ($scheme:ident; $($(#[$doc:meta])+ $name:ident: $type:ty = $default:expr,
+        on $fabrics:expr, by $parse:expr;)+) => {
+        /// The options of an address. Each field is named as it is written in the query.
+        #[derive(Debug, Clone)]
+        pub struct Options {
+            $($(#[$doc])+ pub $name: $type,)+
+        }
+
+        impl Options {
+            fn defaults($scheme: Scheme) -> Self {
+                Self { $($name: $default,)+ }
+            }
+
+            /// Every option's name, and whether it applies to the scheme.
+            pub fn names(scheme: Scheme) -> Vec<(&'static str, bool)> {
+                vec![$((stringify!($name), $fabrics(scheme)),)+]
+            }
+
+            fn set(&mut self, name: &str, value: &str) -> Result<(), String> {
+                $(if name == stringify!($name) {
+                    self.$name = $parse(value)?;
+                })+
+                Ok(())
+            }
+        }
+    };
+}
+
+fn all(_: Scheme) -> bool {
+    true
+}
+
+fn shm(scheme: Scheme) -> bool {
+    scheme == Scheme::Shm
+}
+
+fn network(scheme: Scheme) -> bool {
+    scheme != Scheme::Shm
+}
+
+fn unicast(scheme: Scheme) -> bool {
+    !scheme.is_group()
+}
+
+fn listening(scheme: Scheme) -> bool {
+    network(scheme) && unicast(scheme)
+}
+
+const fn millis(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
+options! { scheme;
+    /// The publisher's policy for slow subscribers.
+    slow: Slow = if scheme.is_group() { Slow::Drop } else { Slow::Block },
+        on all, by |v| choice(v, &[("block", Slow::Block), ("drop", Slow::Drop)]);
+    /// How the node's waiting calls wait.
+    wait: Wait = Wait::Block,
+        on all,
+        by |v| choice(v, &[("spin", Wait::Spin), ("yield", Wait::Yield), ("block", Wait::Block)]);
+    /// Bytes that a sender may be ahead of its slowest receiver. The default stays in cache.
+    ring: usize = 1 << 20,
+        on all, by |v| power_of_two(v, 64 << 10..=1 << 30);
+    /// The largest message that this node sends or accepts.
+    max_message: usize = 16 << 20,
+        on all, by |v| size(v, 0..=1 << 30);
+    /// How long closing waits for a peer that takes nothing.
+    linger: Duration = millis(5000),
+        on all, by duration;
+    /// How long a new stream keeps its start for subscribers that are still redialling.
+    grace: Duration = millis(if shm(scheme) { 200 } else { 500 }),
+        on all, by duration;
+    /// Requests that a client may have in flight, and a server unanswered for one client.
+    in_flight: usize = 1024,
+        on unicast, by |v| number(v, 1..=1 << 20);
+    /// How many lanes the server has.
+    lanes: u16 = 1,
+        on unicast, by |v| number(v, 1..=256);
+    /// Which of them this node serves.
+    lane: u16 = 0,
+        on unicast, by |v| number(v, 0..=255);
+    /// Copies messages out of shared memory, so that a faulty writer cannot change them in use.
+    copy: bool = false,
+        on shm, by switch;
+    /// Whether a background thread keeps the network going while the application is away.
+    driver: bool = true,
+        on network, by switch;
+    /// How long a silent peer has before it counts as lost. Also bounds a connection attempt.
+    liveness: Duration = millis(10_000),
+        on network, by |v| duration_from(v, millis(100));
+    /// The longest pause between connection attempts. Keep it under the publisher's `grace`.
+    redial: Duration = millis(200),
+        on listening, by |v| duration_from(v, millis(1));
+    /// Connection requests that may wait to be accepted.
+    backlog: u32 = 1024,
+        on listening, by |v| number(v, 1..=65_535);
+}
+
+impl Options {
+    /// Reads a query. Of two values for one option the last holds, so callers can append.
+    pub(super) fn parse(scheme: Scheme, query: &str) -> Result<Self> {
+        let mut options = Self::defaults(scheme);
+        for pair in query.split('&').filter(|pair| !pair.is_empty()) {
+            let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
+            let name = name.trim().to_ascii_lowercase().replace('-', "_");
+            check_name(scheme, &name)?;
+            if value.is_empty() {
+                return Err(invalid(format!(
+                    "option `{name}` has no value; write {name}=VALUE"
+                )));
+            }
+            options.set(&name, value.trim()).map_err(|expected| {
+                invalid(format!(
+                    "`{name}={value}` is not valid; it takes {expected}"
+                ))
+            })?;
+        }
+        if options.lane >= options.lanes {
+            let (lane, lanes, last) = (options.lane, options.lanes, options.lanes - 1);
+            return Err(invalid(format!(
+                "there is no lane {lane}; with lanes={lanes} they run from 0 to {last}"
+            )));
+        }
+        Ok(options)
+    }
+}
+
+fn check_name(scheme: Scheme, typed: &str) -> Result<()> {
+    let names = Options::names(scheme);
+    let known = names.iter().find(|(name, _)| *name == typed);
+    let fault = match known {
+        Some((_, true)) => return Ok(()),
+        Some((_, false)) => format!("option `{typed}` does not apply to {}://", scheme.name()),
+        None => format!("unknown option `{typed}`"),
+    };
+    let valid: Vec<_> = names
+        .iter()
+        .filter(|(_, on)| *on)
+        .map(|(name, _)| *name)
+        .collect();
+    let nearest = nearest(typed, valid.iter().copied());
+    Err(invalid(format!(
+        "{fault}; did you mean `{nearest}`? There are: {}",
+        valid.join(", ")
+    )))
+}

@@ -1,0 +1,119 @@
+//! Parsers for option values. An error says what was expected.
+
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+use std::time::Duration;
+
+pub(super) type Parsed<T> = Result<T, String>;
+
+const SIZE_UNITS: [(&str, usize); 3] = [("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)];
+
+/// Keeps every deadline representable.
+const DURATION_MAX: Duration = Duration::from_secs(365 * 24 * 3600);
+
+pub(super) fn number<T>(text: &str, range: RangeInclusive<T>) -> Parsed<T>
+where
+    T: FromStr + PartialOrd + Display,
+{
+    let number = text.parse().ok().filter(|number| range.contains(number));
+    number.ok_or_else(|| format!("a whole number from {} to {}", range.start(), range.end()))
+}
+
+/// Bytes, with K, M or G in any usual spelling. All of them are powers of 1024.
+pub(super) fn size(text: &str, range: RangeInclusive<usize>) -> Parsed<usize> {
+    let (digits, unit) = split_unit(text);
+    let scale = match unit.as_str() {
+        "" | "b" => Some(1),
+        "k" | "kb" | "kib" => Some(1 << 10),
+        "m" | "mb" | "mib" => Some(1 << 20),
+        "g" | "gb" | "gib" => Some(1 << 30),
+        _ => None,
+    };
+    let bytes = digits
+        .parse()
+        .ok()
+        .zip(scale)
+        .and_then(|(n, scale)| usize::checked_mul(n, scale));
+    bytes.filter(|bytes| range.contains(bytes)).ok_or_else(|| {
+        format!(
+            "a size from {} to {}",
+            show_size(*range.start()),
+            show_size(*range.end())
+        )
+    })
+}
+
+pub(super) fn power_of_two(text: &str, range: RangeInclusive<usize>) -> Parsed<usize> {
+    let bytes = size(text, range)?;
+    if bytes.is_power_of_two() {
+        return Ok(bytes);
+    }
+    Err(format!(
+        "a power of two, such as {}",
+        show_size(bytes.next_power_of_two())
+    ))
+}
+
+pub(super) fn duration(text: &str) -> Parsed<Duration> {
+    let (digits, unit) = split_unit(text);
+    let per_second = match unit.as_str() {
+        "s" => Some(1.0),
+        "ms" => Some(1e3),
+        "us" | "µs" => Some(1e6),
+        "" if digits == "0" => Some(1.0),
+        _ => None,
+    };
+    let seconds = digits
+        .parse::<f64>()
+        .ok()
+        .zip(per_second)
+        .map(|(n, per_second)| n / per_second);
+    let duration = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    duration
+        .filter(|duration| *duration <= DURATION_MAX)
+        .ok_or_else(|| "a time of up to a year with its unit, such as 5s, 250ms or 100us".into())
+}
+
+pub(super) fn duration_from(text: &str, least: Duration) -> Parsed<Duration> {
+    Some(duration(text)?)
+        .filter(|time| *time >= least)
+        .ok_or_else(|| format!("{least:?} or more"))
+}
+
+pub(super) fn switch(text: &str) -> Parsed<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "true" | "on" | "yes" | "1" => Ok(true),
+        "false" | "off" | "no" | "0" => Ok(false),
+        _ => Err("on or off".into()),
+    }
+}
+
+pub(super) fn choice<T: Copy>(text: &str, choices: &[(&str, T)]) -> Parsed<T> {
+    let chosen = choices
+        .iter()
+        .find(|(name, _)| name.eq_ignore_ascii_case(text));
+    let names = || {
+        choices
+            .iter()
+            .map(|(name, _)| *name)
+            .collect::<Vec<_>>()
+            .join(" or ")
+    };
+    chosen.map(|(_, value)| *value).ok_or_else(names)
+}
+
+fn split_unit(text: &str) -> (&str, String) {
+    let (digits, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    (digits.trim(), unit.to_lowercase())
+}
+
+fn show_size(bytes: usize) -> String {
+    match SIZE_UNITS
+        .iter()
+        .find(|(_, scale)| bytes > 0 && bytes.is_multiple_of(*scale))
+    {
+        Some((unit, scale)) => format!("{}{unit}", bytes / scale),
+        None => bytes.to_string(),
+    }
+}

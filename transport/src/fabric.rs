@@ -1,0 +1,175 @@
+//! The waist: what a network must do to carry verbus.
+//!
+//! A fabric makes *links*: two-way pipes that deliver frames whole, once and in order, or break.
+//! Flow control, liveness and repair are its business. What a frame holds is not: records,
+//! topics, packing, fragments, the handshake and redialling sit above, once for all fabrics.
+
+use std::ops::Range;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::time::Instant;
+
+use verbus_mempool::Buffer;
+
+use crate::address::Address;
+use crate::counters::Row;
+use crate::error::{Error, Result};
+use crate::runtime::Runtime;
+use crate::wakeup::Wakeup;
+
+/// No claim is shorter than this, unless less was wanted. It holds a binding of any topic.
+pub const FRAME_LEN_MIN: usize = 384;
+
+/// The fabric's name for a link: a small index, reused only after [`Fabric::close`].
+pub type LinkId = u32;
+
+/// The caller's name for one listen or one dial. Never reused.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Ticket(pub u64);
+
+/// Who at an address a connection is for. It travels in the connection request, since the
+/// listener must know whose receive queue to use before it accepts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Door {
+    /// The publisher.
+    Stream,
+    /// One lane of the server.
+    Lane(u16),
+    /// Whichever lane is there. Only dialled, by a client that does not know the lanes yet.
+    AnyLane,
+}
+
+impl Door {
+    /// The door's number on the wire.
+    pub fn to_bits(self) -> u16 {
+        match self {
+            Self::Stream => u16::MAX,
+            Self::AnyLane => u16::MAX - 1,
+            Self::Lane(lane) => lane,
+        }
+    }
+
+    /// The inverse of [`Door::to_bits`].
+    pub fn from_bits(bits: u16) -> Self {
+        let special = [Self::Stream, Self::AnyLane]
+            .into_iter()
+            .find(|door| door.to_bits() == bits);
+        special.unwrap_or(Self::Lane(bits))
+    }
+}
+
+/// Received bytes, still in the fabric's buffer. The link's window stays shorter by this frame
+/// until [`Fabric::release`] gets it back.
+#[derive(Debug)]
+pub struct Frame {
+    /// The buffer that it arrived in.
+    pub buffer: Buffer,
+    /// Where the bytes of one commit are, or of several in a row. The start is a multiple of 8.
+    pub range: Range<u32>,
+}
+
+impl Frame {
+    /// The frame's bytes.
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        &self.buffer[self.range.start as usize..self.range.end as usize]
+    }
+}
+
+/// A link that has just come up.
+#[derive(Debug)]
+pub struct NewLink {
+    /// The listen that accepted it, or the dial that made it.
+    pub ticket: Ticket,
+    /// Our end, as `HOST:PORT`.
+    pub local: String,
+    /// The peer's end.
+    pub remote: String,
+    /// The link's counters. The fabric keeps a clone, for the words from `FramesSent` on.
+    pub row: Row,
+}
+
+/// What a fabric reports. For each link the order is `Up`, frames, then at most one `Down`.
+#[derive(Debug)]
+pub enum Notice {
+    /// A frame arrived.
+    Frame(LinkId, Frame),
+    /// A link is ready for `claim`.
+    Up(LinkId, Box<NewLink>),
+    /// The peer closed the link or is lost. Every frame that arrived has been reported. The id
+    /// stays taken, and the frames valid, until the caller closes the link.
+    Down(LinkId, Box<Error>),
+    /// A dial ended without a link. The caller dials again after a pause.
+    DialFailed(Ticket, Box<Error>),
+    /// Something that the application should hear of, such as an address change or a fall-back.
+    Warning(Ticket, Box<Error>),
+}
+
+/// What a fabric is made from.
+#[derive(Clone)]
+pub struct Surroundings {
+    /// The context: control thread, counters and per-context state.
+    pub runtime: Arc<Runtime>,
+    /// Wakes the thread that polls this fabric. Give it to each mailbox.
+    pub wakeup: Arc<Wakeup>,
+}
+
+/// One thread's share of a network: its queues, buffers and links, for all its nodes.
+///
+/// Only one thread calls at a time, though not always the same one. From `poll` to `release`
+/// is the hot path. Errors need not name the address: the caller adds it.
+pub trait Fabric: Send {
+    /// Accepts links for `door` from now on, and returns the port. Other threads may have
+    /// other doors on the same address: see [`Listeners`](crate::doors::Listeners).
+    fn listen(&mut self, ticket: Ticket, address: &Address, door: Door) -> Result<u16>;
+
+    /// Starts one attempt to connect, which ends in `Up` or `DialFailed` within the address's
+    /// `liveness`. An error here means that no attempt can work: no device, say.
+    fn dial(&mut self, ticket: Ticket, address: &Address, door: Door) -> Result<()>;
+
+    /// Ends a listen or an unfinished dial. Links that are up stay up. An `Up` that was already
+    /// on its way may still be reported, and the caller then closes that link.
+    fn cancel(&mut self, ticket: Ticket);
+
+    /// Takes a bounded amount of finished work, appends what the caller must know, and returns
+    /// how much it did. `notices` has room for [`NOTICES_MAX`] without allocating.
+    fn poll(&mut self, notices: &mut Vec<Notice>) -> usize;
+
+    /// Lends the buffer for the link's next frame. `want` is how many bytes are waiting, and the
+    /// buffer may be shorter or longer. A claim that is not committed is lent again.
+    ///
+    /// `None` means that the link is backed up or down. The caller keeps its messages, packs
+    /// them, and asks again after each `poll`; it must be woken when that is worth doing.
+    fn claim(&mut self, link: LinkId, want: usize) -> Option<&mut [u8]>;
+
+    /// Queues the first `len` bytes of the claim as a frame. `len` is a multiple of 8, not 0.
+    fn commit(&mut self, link: LinkId, len: usize);
+
+    /// Hands the link's committed frames to the device or the kernel, in one go.
+    fn flush(&mut self, link: LinkId);
+
+    /// Takes back a frame, which opens the peer's window. They return in the order given.
+    fn release(&mut self, link: LinkId, frame: Frame);
+
+    /// Whether every committed frame has reached the peer's host, so that it is delivered even
+    /// if this process exits now. While not, the fabric works towards that; callers ask again.
+    fn is_drained(&mut self, link: LinkId) -> bool;
+
+    /// Ends the link, up or down, without waiting. The caller has released all its frames, and
+    /// hears no more of it. The peer gets the frames that had reached it, then `Down`.
+    fn close(&mut self, link: LinkId);
+
+    /// Runs timers, and returns when it next needs to. Called every few polls and before each
+    /// sleep, so it must be cheap when nothing is due.
+    fn tick(&mut self, now: Instant) -> Option<Instant>;
+
+    /// Prepares to sleep: appends the descriptors that are or become readable when `poll` has
+    /// work. The caller then polls once more, and sleeps only if that did nothing.
+    fn arm(&mut self, descriptors: &mut Vec<RawFd>);
+
+    /// Called after a sleep in which one of those descriptors became readable, to reset them.
+    fn woken(&mut self) {}
+}
+
+/// How many notices one `poll` may append without allocating.
+pub const NOTICES_MAX: usize = 1024;

@@ -1,0 +1,50 @@
+//! What all the threads of one context share.
+
+use std::any::{Any, TypeId};
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use crate::control::Control;
+use crate::counters::Counters;
+use crate::error::{Error, Result};
+
+/// The control thread, the counters, and whatever each fabric keeps once per context.
+///
+/// A task must not hold its `Runtime`, or neither is ever dropped.
+pub struct Runtime {
+    // Dropped first, while the control thread can still end the tasks that these own.
+    singletons: Mutex<HashMap<TypeId, Arc<dyn Any + Send + Sync>>>,
+    /// The control thread.
+    pub control: Control,
+    /// Where every stream and peer counts.
+    pub counters: Counters,
+}
+
+impl Runtime {
+    /// Starts the control thread and maps the counters.
+    pub fn new() -> Result<Arc<Self>> {
+        let control = Control::start().map_err(|e| Error::io("start the control thread", e))?;
+        let counters = Counters::new().map_err(|e| Error::io("map the counters", e))?;
+        Ok(Arc::new(Self {
+            singletons: Mutex::default(),
+            control,
+            counters,
+        }))
+    }
+
+    /// This context's one `T`, such as its listeners or its route cache.
+    pub fn singleton<T: Default + Send + Sync + 'static>(&self) -> Arc<T> {
+        let mut singletons = lock(&self.singletons);
+        let found = singletons
+            .entry(TypeId::of::<T>())
+            .or_insert_with(|| Arc::new(T::default()));
+        Arc::clone(found)
+            .downcast()
+            .expect("stored under its own type")
+    }
+}
+
+/// Locks past poisoning: clean-up must still run while a panic unwinds.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
