@@ -5,6 +5,7 @@
 pub mod address;
 pub mod control;
 pub mod counters;
+pub mod datagram;
 pub mod doors;
 pub mod error;
 pub mod fabric;
