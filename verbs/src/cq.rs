@@ -1,0 +1,197 @@
+//! Completion queues.
+
+use std::ffi::CStr;
+use std::os::fd::RawFd;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::{fmt, mem};
+
+use rdma_sys::{self as sys, ibv_wc_status as status};
+
+use crate::{Device, Error, Result, set_nonblocking, work_id};
+
+/// A completion queue with its own channel, for sleeping on.
+///
+/// An overrun ruins it: it must have room for every request of every queue that feeds it,
+/// unsignalled ones too, since a failed QP completes them all.
+#[derive(Debug)]
+pub struct Cq {
+    raw: NonNull<sys::ibv_cq>,
+    channel: Channel,
+}
+
+// SAFETY: libibverbs is thread-safe.
+unsafe impl Send for Cq {}
+// SAFETY: as above.
+unsafe impl Sync for Cq {}
+
+#[derive(Debug)]
+struct Channel {
+    raw: NonNull<sys::ibv_comp_channel>,
+    device: Arc<Device>,
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        // SAFETY: its only CQ is gone.
+        unsafe { sys::ibv_destroy_comp_channel(self.raw.as_ptr()) };
+    }
+}
+
+impl Cq {
+    /// Makes a queue of at least `depth` entries.
+    pub fn new(device: &Arc<Device>, depth: u32) -> Result<Arc<Self>> {
+        let (context, depth) = (device.as_raw(), depth.min(i32::MAX as u32) as i32);
+        // SAFETY: the context is open, and `Self` keeps the channel for as long as the CQ.
+        let cq = unsafe {
+            let raw = sys::ibv_create_comp_channel(context);
+            let channel = Channel {
+                raw: Error::non_null("ibv_create_comp_channel", raw)?,
+                device: Arc::clone(device),
+            };
+            let raw = sys::ibv_create_cq(context, depth, ptr::null_mut(), raw, 0);
+            let raw = Error::non_null("ibv_create_cq", raw)?;
+            Self { raw, channel }
+        };
+        set_nonblocking(cq.fd())?;
+        Ok(Arc::new(cq))
+    }
+
+    /// The queue, valid while `self` lives.
+    pub fn as_raw(&self) -> *mut sys::ibv_cq {
+        self.raw.as_ptr()
+    }
+
+    /// The device that it is on.
+    pub fn device(&self) -> &Arc<Device> {
+        &self.channel.device
+    }
+
+    /// The entries that the device granted.
+    pub fn depth(&self) -> u32 {
+        // SAFETY: live, and never resized.
+        unsafe { (*self.as_raw()).cqe as u32 }
+    }
+
+    /// Takes the completions that are ready, as many as `batch` holds. Never waits.
+    #[inline]
+    pub fn poll<'a>(&self, batch: &'a mut CompletionBatch) -> Result<&'a [Completion]> {
+        let entries = batch.0.as_mut_ptr().cast();
+        // SAFETY: `Completion` is a transparent `ibv_wc`, and the batch holds that many.
+        let count = unsafe { sys::ibv_poll_cq(self.as_raw(), CompletionBatch::LEN as _, entries) };
+        // A negative count is out of range too.
+        batch.0.get(..count as usize).ok_or(Error {
+            call: "ibv_poll_cq",
+            errno: libc::EIO,
+        })
+    }
+
+    /// Becomes readable at the first completion after [`arm`](Self::arm).
+    pub fn fd(&self) -> RawFd {
+        // SAFETY: the channel is live.
+        unsafe { (*self.channel.raw.as_ptr()).fd }
+    }
+
+    /// Asks for one notification. Poll again before sleeping: earlier completions raise none.
+    pub fn arm(&self) -> Result<()> {
+        // SAFETY: the CQ is live.
+        Error::check("ibv_req_notify_cq", unsafe {
+            sys::ibv_req_notify_cq(self.as_raw(), 0)
+        })
+    }
+
+    /// Takes and acknowledges one notification. Returns whether there was one.
+    pub fn take_notification(&self) -> bool {
+        let (mut cq, mut context) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel is live and serves only this CQ.
+        unsafe {
+            let taken =
+                sys::ibv_get_cq_event(self.channel.raw.as_ptr(), &mut cq, &mut context) == 0;
+            if taken {
+                sys::ibv_ack_cq_events(cq, 1);
+            }
+            taken
+        }
+    }
+}
+
+impl Drop for Cq {
+    fn drop(&mut self) {
+        // SAFETY: its queues held an `Arc` to it, and every notification taken was acknowledged.
+        unsafe { sys::ibv_destroy_cq(self.as_raw()) };
+    }
+}
+
+/// Space for the result of one [`Cq::poll`].
+pub struct CompletionBatch([Completion; Self::LEN]);
+
+impl CompletionBatch {
+    /// The most completions that one poll returns.
+    pub const LEN: usize = 32;
+}
+
+impl Default for CompletionBatch {
+    fn default() -> Self {
+        // SAFETY: `ibv_wc` is all integers.
+        unsafe { mem::zeroed() }
+    }
+}
+
+/// The end of one request. Hand it to the queue that posted it to get the buffers back.
+#[repr(transparent)]
+pub struct Completion(sys::ibv_wc);
+
+impl Completion {
+    /// Whether it belongs to a [`RecvQueue`](crate::RecvQueue). Reliable even after a failure.
+    #[inline]
+    pub fn is_receive(&self) -> bool {
+        work_id::is_receive(self.0.wr_id)
+    }
+
+    /// Whether the request succeeded, and if not, why.
+    #[inline]
+    pub fn status(&self) -> Status {
+        Status(self.0.status)
+    }
+
+    /// The local QP's number.
+    #[inline]
+    pub fn qp_number(&self) -> u32 {
+        self.0.qp_num
+    }
+
+    /// The bytes that a successful receive brought.
+    #[inline]
+    pub fn byte_len(&self) -> usize {
+        self.0.byte_len as usize
+    }
+
+    /// Every field. Most are undefined after a failure.
+    #[inline]
+    pub fn as_raw(&self) -> &sys::ibv_wc {
+        &self.0
+    }
+}
+
+/// How a request ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Status(status::Type);
+
+impl Status {
+    /// It succeeded.
+    pub const SUCCESS: Self = Self(status::IBV_WC_SUCCESS);
+    /// The QP had already failed or been disconnected.
+    pub const FLUSHED: Self = Self(status::IBV_WC_WR_FLUSH_ERR);
+    /// The peer's adapter did not answer.
+    pub const NO_ANSWER: Self = Self(status::IBV_WC_RETRY_EXC_ERR);
+    /// The peer had no receive posted.
+    pub const RECEIVER_NOT_READY: Self = Self(status::IBV_WC_RNR_RETRY_EXC_ERR);
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // SAFETY: the library returns a static string for any value.
+        let text = unsafe { CStr::from_ptr(sys::ibv_wc_status_str(self.0)) };
+        f.write_str(&text.to_string_lossy())
+    }
+}

@@ -1,0 +1,57 @@
+//! A failed call into libibverbs or librdmacm.
+
+use std::ffi::c_int;
+use std::ptr::NonNull;
+use std::{fmt, io};
+
+/// The result of a call into the RDMA libraries.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// The call that failed, and its error number.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Error {
+    /// The C function's name.
+    pub call: &'static str,
+    /// The value of `errno`.
+    pub errno: i32,
+}
+
+impl Error {
+    /// The error that `call` has just left in `errno`.
+    #[cold]
+    pub fn last(call: &'static str) -> Self {
+        let errno = io::Error::last_os_error().raw_os_error();
+        let errno = errno.filter(|&errno| errno != 0).unwrap_or(libc::EIO);
+        Self { call, errno }
+    }
+
+    /// Checks a status. Calls and providers differ: some return the error number, others -1.
+    #[inline]
+    pub fn check(call: &'static str, status: c_int) -> Result<()> {
+        match status {
+            0 => Ok(()),
+            errno @ 1.. => Err(Self { call, errno }),
+            _ => Err(Self::last(call)),
+        }
+    }
+
+    /// Checks the pointer that a constructor returned.
+    pub fn non_null<T>(call: &'static str, pointer: *mut T) -> Result<NonNull<T>> {
+        NonNull::new(pointer).ok_or_else(|| Self::last(call))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let cause = io::Error::from_raw_os_error(self.errno);
+        write!(f, "{} failed: {cause}", self.call)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        Self::new(Self::from_raw_os_error(error.errno).kind(), error)
+    }
+}

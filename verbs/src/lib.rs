@@ -1,0 +1,30 @@
+//! Owning wrappers over libibverbs.
+//!
+//! Children keep their parents alive, so objects may be dropped in any order and on any thread.
+//! A buffer that is posted belongs to its [`SendQueue`] or [`RecvQueue`] until a completion
+//! returns it; if the queue is dropped first, the buffer lives until the device has let go.
+//!
+//! Internal to verbus; not a stable interface.
+
+mod cq;
+mod device;
+mod error;
+mod events;
+pub mod extended;
+mod memory;
+mod qp;
+mod recv;
+mod send;
+mod srq;
+mod work_id;
+
+pub use cq::{Completion, CompletionBatch, Cq, Status};
+pub use device::{Device, Limits, Port, set_nonblocking};
+pub use error::{Error, Result};
+pub use events::{AsyncEvent, Watch};
+pub use memory::{Access, Pd, locked_memory_limit, registered_bytes};
+pub use qp::{Qp, QpCapacity, QpConfig, QpKind};
+pub use rdma_sys as sys;
+pub use recv::RecvQueue;
+pub use send::{Connected, Destination, Remote, RemoteSrq, SendQueue};
+pub use srq::Srq;
