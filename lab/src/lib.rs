@@ -71,7 +71,10 @@ impl Change {
 
     /// Drops `percent` of the packets that cross the wire, in each direction.
     pub fn wire_loss(percent: f64) -> Self {
-        Self::new(&format!("lose {percent} near0; lose {percent} far0"), "heal")
+        Self::new(
+            &format!("lose {percent} near0; lose {percent} far0"),
+            "heal",
+        )
     }
 
     /// Sets an interface's MTU. RoCE's own is the largest power of two that fits with its headers.

@@ -1,0 +1,74 @@
+//! The devices that librdmacm has opened.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use rdma_sys as sys;
+use verbus_verbs::Device;
+
+use crate::{Error, Result};
+
+/// librdmacm's list of contexts. While it is held, not even a removed device is closed.
+struct Contexts {
+    list: NonNull<*mut sys::ibv_context>,
+    len: usize,
+}
+
+// SAFETY: the list never changes, and librdmacm locks when freeing it.
+unsafe impl Send for Contexts {}
+// SAFETY: as above.
+unsafe impl Sync for Contexts {}
+
+impl Contexts {
+    fn get() -> Result<Self> {
+        let mut len = 0;
+        // SAFETY: `len` is a valid place for the count.
+        let list = Error::non_null("rdma_get_devices", unsafe {
+            sys::rdma_get_devices(&mut len)
+        })?;
+        let len = len.max(0) as usize;
+        Ok(Self { list, len })
+    }
+
+    fn iter(&self) -> impl Iterator<Item = NonNull<sys::ibv_context>> {
+        // SAFETY: the library gave this length for the list.
+        let list = unsafe { std::slice::from_raw_parts(self.list.as_ptr(), self.len) };
+        list.iter().copied().filter_map(NonNull::new)
+    }
+}
+
+impl Drop for Contexts {
+    fn drop(&mut self) {
+        // SAFETY: from `rdma_get_devices`, and freed once.
+        unsafe { sys::rdma_free_devices(self.list.as_ptr()) };
+    }
+}
+
+/// # Safety
+/// `context` is one of librdmacm's, and open now.
+pub(crate) unsafe fn device(context: NonNull<sys::ibv_context>) -> Result<Arc<Device>> {
+    let removed = Error {
+        call: "rdma_get_devices",
+        errno: libc::ENODEV,
+    };
+    // SAFETY: the owner is a list that has the context, and so keeps it open.
+    unsafe {
+        Device::from_raw(context, || {
+            let contexts = Contexts::get()?;
+            if !contexts.iter().any(|listed| listed == context) {
+                return Err(removed);
+            }
+            Ok(Box::new(contexts))
+        })
+    }
+}
+
+/// This host's RDMA devices.
+pub fn devices() -> Result<Vec<Arc<Device>>> {
+    let contexts = Contexts::get()?;
+    // SAFETY: the list keeps its contexts open.
+    contexts
+        .iter()
+        .map(|context| unsafe { device(context) })
+        .collect()
+}
