@@ -5,3 +5,11 @@
 #![forbid(unsafe_code)]
 
 pub mod backoff;
+pub mod cursor;
+pub mod fragment;
+pub mod handshake;
+pub mod inbound;
+pub mod log;
+pub mod pending;
+pub mod record;
+pub mod topic;

@@ -1,0 +1,310 @@
+//! The greetings that open every connection: a [`Hello`] from the dialler, and its [`Answer`].
+//!
+//! Both start with a 16-bit version. Numbers are little-endian, and text and bytes follow a
+//! 16-bit length. Bytes after the last known field are ignored, so later versions can add some.
+
+use std::time::Duration;
+
+use crate::record::Malformed;
+use crate::topic::{NAME_LEN_MAX, PATTERNS_MAX};
+
+/// The version of the records and greetings. Peers that differ refuse each other.
+pub const VERSION: u16 = 1;
+
+/// The most bytes of its own that an application may show to an accept hook.
+pub const PRIVATE_DATA_MAX: usize = 1024;
+
+/// The longest reason for a refusal, in bytes.
+pub const REASON_LEN_MAX: usize = 1024;
+
+/// The longest greeting.
+pub const GREETING_LEN_MAX: usize = PATTERNS_MAX * (NAME_LEN_MAX + 2) + 2 * PRIVATE_DATA_MAX;
+
+/// Why a greeting cannot be read.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum GreetingError {
+    /// The peer is of another release.
+    #[error("protocol version {0} cannot talk to version {VERSION}; run one release on both ends")]
+    Version(u16),
+    /// The bytes make no sense.
+    #[error(transparent)]
+    Malformed(#[from] Malformed),
+}
+
+/// What the dialler wants.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Purpose {
+    /// A publisher's messages.
+    Subscribe {
+        /// The topics that it wants.
+        patterns: Vec<String>,
+        /// How long it has existed. One that is older than the stream is owed all of it.
+        age: Duration,
+        /// The stream that it last had, and the message that it needs next from that one.
+        resume: Option<(u64, u64)>,
+    },
+    /// A service's replies.
+    Call {
+        /// The service's name.
+        service: String,
+    },
+}
+
+/// The dialler's greeting.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Hello {
+    /// What it wants.
+    pub purpose: Purpose,
+    /// The application's bytes for the listener's accept hook.
+    pub private_data: Vec<u8>,
+}
+
+/// The listener's greeting.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Answer {
+    /// The subscriber is in.
+    Stream {
+        /// The stream's random id.
+        id: u64,
+        /// The first message that it is owed.
+        next: u64,
+    },
+    /// The client is in.
+    Lane {
+        /// The lane that took the connection.
+        lane: u16,
+        /// How many the server has.
+        lanes: u16,
+        /// The largest request that it takes.
+        len_max: u32,
+    },
+    /// The dialler is not wanted, for this reason.
+    Refused(String),
+    /// There is a server, without this service. The text says what it has.
+    UnknownService(String),
+}
+
+impl Hello {
+    /// The greeting's bytes.
+    pub fn encode(&self) -> Vec<u8> {
+        let out = Out::new().bytes(&self.private_data);
+        match &self.purpose {
+            Purpose::Subscribe {
+                patterns,
+                age,
+                resume,
+            } => {
+                let (stream, next) = resume.unwrap_or((0, 0));
+                let out = out.put([1]).put((age.as_micros() as u64).to_le_bytes());
+                let out = out.put(stream.to_le_bytes()).put(next.to_le_bytes());
+                let out = out.put((patterns.len() as u16).to_le_bytes());
+                patterns
+                    .iter()
+                    .fold(out, |out, pattern| out.bytes(pattern.as_bytes()))
+                    .0
+            }
+            Purpose::Call { service } => out.put([2]).bytes(service.as_bytes()).0,
+        }
+    }
+
+    /// Reads a greeting.
+    pub fn decode(bytes: &[u8]) -> Result<Self, GreetingError> {
+        let mut input = In::new(bytes)?;
+        let private_data = input.bytes(PRIVATE_DATA_MAX)?.to_vec();
+        let purpose = match input.take()? {
+            [1] => {
+                let age = Duration::from_micros(input.u64()?);
+                let resume = Some((input.u64()?, input.u64()?)).filter(|(stream, _)| *stream != 0);
+                let count = Some(input.u16()?.into())
+                    .filter(|n| *n <= PATTERNS_MAX)
+                    .ok_or(BAD)?;
+                let patterns = (0..count).map(|_| input.text(NAME_LEN_MAX));
+                Purpose::Subscribe {
+                    patterns: patterns.collect::<Result<_, _>>()?,
+                    age,
+                    resume,
+                }
+            }
+            [2] => Purpose::Call {
+                service: input.text(NAME_LEN_MAX)?,
+            },
+            _ => return Err(BAD.into()),
+        };
+        Ok(Self {
+            purpose,
+            private_data,
+        })
+    }
+}
+
+impl Answer {
+    /// The greeting's bytes. A reason that is too long is cut.
+    pub fn encode(&self) -> Vec<u8> {
+        let out = Out::new();
+        let out = match self {
+            Self::Stream { id, next } => out.put([1]).put(id.to_le_bytes()).put(next.to_le_bytes()),
+            Self::Lane {
+                lane,
+                lanes,
+                len_max,
+            } => {
+                let out = out
+                    .put([2])
+                    .put(lane.to_le_bytes())
+                    .put(lanes.to_le_bytes());
+                out.put(len_max.to_le_bytes())
+            }
+            Self::Refused(reason) => out.put([3]).bytes(cut(reason, REASON_LEN_MAX).as_bytes()),
+            Self::UnknownService(has) => out.put([4]).bytes(cut(has, REASON_LEN_MAX).as_bytes()),
+        };
+        out.0
+    }
+
+    /// Reads a greeting.
+    pub fn decode(bytes: &[u8]) -> Result<Self, GreetingError> {
+        let mut input = In::new(bytes)?;
+        Ok(match input.take()? {
+            [1] => Self::Stream {
+                id: input.u64()?,
+                next: input.u64()?,
+            },
+            [2] => {
+                let (lane, lanes) = (input.u16()?, input.u16()?);
+                if lane >= lanes || lanes > 256 {
+                    return Err(BAD.into());
+                }
+                Self::Lane {
+                    lane,
+                    lanes,
+                    len_max: u32::from_le_bytes(input.take()?),
+                }
+            }
+            [3] => Self::Refused(input.text(REASON_LEN_MAX)?),
+            [4] => Self::UnknownService(input.text(REASON_LEN_MAX)?),
+            _ => return Err(BAD.into()),
+        })
+    }
+}
+
+/// The longest start of `text` that has at most `len_max` bytes.
+pub fn cut(text: &str, len_max: usize) -> &str {
+    let end = (0..=len_max.min(text.len())).rfind(|end| text.is_char_boundary(*end));
+    &text[..end.unwrap_or(0)]
+}
+
+const BAD: Malformed = Malformed("a greeting that is not verbus's");
+
+struct Out(Vec<u8>);
+
+impl Out {
+    fn new() -> Self {
+        Self(VERSION.to_le_bytes().to_vec())
+    }
+
+    fn put(mut self, bytes: impl AsRef<[u8]>) -> Self {
+        self.0.extend_from_slice(bytes.as_ref());
+        self
+    }
+
+    fn bytes(self, bytes: &[u8]) -> Self {
+        self.put((bytes.len() as u16).to_le_bytes()).put(bytes)
+    }
+}
+
+struct In<'a>(&'a [u8]);
+
+impl<'a> In<'a> {
+    fn new(bytes: &'a [u8]) -> Result<Self, GreetingError> {
+        let mut input = Self(bytes);
+        match input.u16()? {
+            VERSION => Ok(input),
+            other => Err(GreetingError::Version(other)),
+        }
+    }
+
+    fn take<const N: usize>(&mut self) -> Result<[u8; N], Malformed> {
+        let (taken, rest) = self.0.split_first_chunk().ok_or(BAD)?;
+        self.0 = rest;
+        Ok(*taken)
+    }
+
+    fn u16(&mut self) -> Result<u16, Malformed> {
+        self.take().map(u16::from_le_bytes)
+    }
+
+    fn u64(&mut self) -> Result<u64, Malformed> {
+        self.take().map(u64::from_le_bytes)
+    }
+
+    fn bytes(&mut self, len_max: usize) -> Result<&'a [u8], Malformed> {
+        let len = usize::from(self.u16()?);
+        self.0
+            .split_off(..len)
+            .filter(|_| len <= len_max)
+            .ok_or(BAD)
+    }
+
+    fn text(&mut self, len_max: usize) -> Result<String, Malformed> {
+        let text = str::from_utf8(self.bytes(len_max)?).map_err(|_| BAD)?;
+        // It ends up on terminals and in logs.
+        Ok(text.replace(char::is_control, " "))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn greetings_survive_and_their_cut_forms_are_errors() {
+        let patterns = vec!["a.*".into(), "b".into()];
+        let (age, resume) = (Duration::from_micros(5), Some((3, u64::MAX)));
+        for purpose in [
+            Purpose::Subscribe {
+                patterns,
+                age,
+                resume,
+            },
+            Purpose::Call {
+                service: "s".into(),
+            },
+        ] {
+            let hello = Hello {
+                purpose,
+                private_data: vec![1, 2],
+            };
+            let bytes = hello.encode();
+            assert!((0..bytes.len()).all(|len| Hello::decode(&bytes[..len]).is_err()));
+            assert_eq!(Hello::decode(&bytes), Ok(hello));
+        }
+        for answer in [
+            Answer::Stream { id: 1, next: 2 },
+            Answer::Lane {
+                lane: 1,
+                lanes: 4,
+                len_max: 9,
+            },
+            Answer::Refused("no".into()),
+            Answer::UnknownService("echo".into()),
+        ] {
+            let bytes = answer.encode();
+            assert!((0..bytes.len()).all(|len| Answer::decode(&bytes[..len]).is_err()));
+            assert_eq!(Answer::decode(&bytes), Ok(answer));
+        }
+    }
+
+    #[test]
+    fn another_version_is_refused_with_both_numbers() {
+        let error = Hello::decode(&[7, 0, 0, 0]).unwrap_err().to_string();
+        assert!(
+            error.contains("version 7") && error.contains("version 1"),
+            "{error}"
+        );
+    }
+
+    #[test]
+    fn a_long_reason_is_cut_between_characters() {
+        let answer = Answer::decode(&Answer::Refused("€".repeat(1000)).encode());
+        assert_eq!(answer, Ok(Answer::Refused("€".repeat(REASON_LEN_MAX / 3))));
+    }
+}

@@ -1,0 +1,215 @@
+//! A subscriber's view of one stream: records in; messages, gaps and the end out.
+
+use std::sync::Arc;
+
+use crate::cursor::is_before;
+use crate::fragment::{Assembled, Assembler};
+use crate::record::{self, Kind, Malformed, Record};
+use crate::topic::{self, Filter, TOPICS_MAX, Topic};
+
+/// What a record means to the application.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Delivery<'a> {
+    /// A message that the subscriber asked for.
+    Message {
+        /// Its topic.
+        topic: &'a Topic,
+        /// Its number in the stream.
+        sequence: u64,
+        /// Its payload.
+        bytes: &'a [u8],
+    },
+    /// Messages that will never arrive.
+    Gap {
+        /// The number of the first.
+        first: u64,
+        /// How many there are.
+        count: u64,
+    },
+    /// A message that is lost because it is over this subscriber's limit.
+    TooLarge {
+        /// Its number in the stream.
+        sequence: u64,
+        /// Its size.
+        len: usize,
+    },
+    /// The publisher ended the stream.
+    End,
+}
+
+#[derive(Debug, Clone)]
+enum Binding {
+    Unknown,
+    Unwanted,
+    Wanted(Topic),
+}
+
+/// The topics that a stream has named, and which of them the subscriber wants.
+#[derive(Debug)]
+pub struct Bindings {
+    filter: Arc<Filter>,
+    by_id: Vec<Binding>,
+}
+
+impl Bindings {
+    /// Takes a [`Kind::BIND`] record.
+    pub fn bind(&mut self, record: Record<'_>) -> Result<(), Malformed> {
+        const BAD: Malformed = Malformed("a topic that is not valid");
+        let (schema, name) = record.body.split_first_chunk().ok_or(BAD)?;
+        let name = str::from_utf8(name).map_err(|_| BAD)?;
+        let id = record.tag as usize;
+        if id >= TOPICS_MAX || topic::check_topic(name).is_err() {
+            return Err(BAD);
+        }
+        if id >= self.by_id.len() {
+            self.by_id.resize(id + 1, Binding::Unknown);
+        }
+        self.by_id[id] = match self.filter.wants(name) {
+            true => Binding::Wanted(Topic {
+                name: name.into(),
+                schema: u32::from_le_bytes(*schema),
+            }),
+            false => Binding::Unwanted,
+        };
+        Ok(())
+    }
+
+    /// Whether the stream has named this id.
+    #[inline]
+    pub fn knows(&self, id: u32) -> bool {
+        !matches!(self.by_id.get(id as usize), None | Some(Binding::Unknown))
+    }
+
+    /// The topic, if it is named and wanted.
+    #[inline]
+    pub fn wanted(&self, id: u32) -> Option<&Topic> {
+        match self.by_id.get(id as usize) {
+            Some(Binding::Wanted(topic)) => Some(topic),
+            _ => None,
+        }
+    }
+}
+
+/// Numbers a stream's messages, so that each is delivered once or falls inside a gap.
+#[derive(Debug)]
+pub struct Inbound {
+    /// The stream's topics so far.
+    pub bindings: Bindings,
+    /// The number of the next message.
+    pub next: u64,
+    /// After a reconnection, messages before this one have been delivered already.
+    repeats_until: Option<u64>,
+    len_max: usize,
+    assembler: Assembler,
+}
+
+impl Inbound {
+    /// Starts at message `next`. Messages over `len_max` bytes are reported, not delivered.
+    pub fn new(filter: Arc<Filter>, next: u64, len_max: usize) -> Self {
+        let bindings = Bindings {
+            filter,
+            by_id: Vec::new(),
+        };
+        Self {
+            bindings,
+            next,
+            repeats_until: None,
+            len_max,
+            assembler: Assembler::new(len_max),
+        }
+    }
+
+    /// The stream goes on over a new link from message `next`, which may be one already seen.
+    pub fn resume(&mut self, next: u64) {
+        let seen = self.delivered_until();
+        self.repeats_until = is_before(next, seen).then_some(seen);
+        // Past what was seen, the position record that follows reports the gap.
+        self.next = if is_before(next, seen) { next } else { seen };
+        self.assembler.abandon();
+    }
+
+    /// Every message before this one has been delivered or reported.
+    #[inline]
+    pub fn delivered_until(&self) -> u64 {
+        self.repeats_until
+            .filter(|until| is_before(self.next, *until))
+            .unwrap_or(self.next)
+    }
+
+    /// Takes the next record, and returns what the application must see of it.
+    #[inline]
+    pub fn take<'a>(&'a mut self, record: Record<'a>) -> Result<Option<Delivery<'a>>, Malformed> {
+        let is_usual = record.kind == Kind::MESSAGE
+            && record.body.len() <= self.len_max
+            && self.repeats_until.is_none()
+            && self.bindings.wanted(record.tag).is_some();
+        if !is_usual {
+            return self.take_unusual(record);
+        }
+        let sequence = self.next;
+        self.next = sequence.wrapping_add(1);
+        let topic = self.bindings.wanted(record.tag);
+        Ok(topic.map(|topic| Delivery::Message {
+            topic,
+            sequence,
+            bytes: record.body,
+        }))
+    }
+
+    fn take_unusual<'a>(
+        &'a mut self,
+        record: Record<'a>,
+    ) -> Result<Option<Delivery<'a>>, Malformed> {
+        let (sequence, first_new) = (self.next, self.delivered_until());
+        if sequence == first_new {
+            self.repeats_until = None;
+        }
+        match record.kind {
+            Kind::MESSAGE | Kind::BEGIN | Kind::PART => {}
+            Kind::BIND => return self.bindings.bind(record).map(|()| None),
+            Kind::END => return Ok(Some(Delivery::End)),
+            Kind::SKIP => {
+                self.next = sequence.wrapping_add(record.tag.into());
+                return Ok(None);
+            }
+            Kind::POSITION => return Ok(self.move_to(record::split_number(record.body)?.0)),
+            _ => return Err(Malformed("a record that does not belong in a stream")),
+        }
+        let (message, len) = match self.assembler.take(record)? {
+            Assembled::Whole(message) => (message, message.body.len()),
+            Assembled::TooLarge(start, len) => (start, len),
+            Assembled::Incomplete => return Ok(None),
+        };
+        if message.kind != Kind::MESSAGE || !self.bindings.knows(message.tag) {
+            return Err(Malformed("a message on a topic that it never named"));
+        }
+        self.next = sequence.wrapping_add(1);
+        let topic = self
+            .bindings
+            .wanted(message.tag)
+            .filter(|_| sequence == first_new);
+        Ok(topic.map(|topic| match len <= self.len_max {
+            true => Delivery::Message {
+                topic,
+                sequence,
+                bytes: message.body,
+            },
+            false => Delivery::TooLarge { sequence, len },
+        }))
+    }
+
+    /// Learns that the next message is number `next`, and returns the gap that this leaves.
+    pub fn move_to(&mut self, next: u64) -> Option<Delivery<'static>> {
+        // A frame in the middle of a message that was passed over still bears that one's number.
+        if !is_before(self.next, next) {
+            return None;
+        }
+        let first = self.delivered_until();
+        self.next = next;
+        self.assembler.abandon();
+        is_before(first, next).then(|| Delivery::Gap {
+            first,
+            count: next.wrapping_sub(first),
+        })
+    }
+}

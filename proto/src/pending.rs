@@ -1,0 +1,104 @@
+//! The requests in flight, under ids that a late reply cannot be mistaken for.
+
+use slab::Slab;
+
+/// The low bits of an id are its slot. The rest count requests, and take years to wrap.
+const SLOT_BITS: u32 = 20;
+
+/// The most requests that can be in flight.
+pub const IN_FLIGHT_MAX: usize = 1 << SLOT_BITS;
+
+/// A bounded table of requests. Removing one ends it, so each ends once.
+#[derive(Debug)]
+pub struct Pending<T> {
+    slots: Slab<(u64, T)>,
+    capacity: usize,
+    issued: u64,
+}
+
+impl<T> Pending<T> {
+    /// Makes a table for `capacity` requests, which counts on from `issued`.
+    pub fn new(capacity: usize, issued: u64) -> Self {
+        assert!(capacity <= IN_FLIGHT_MAX);
+        Self {
+            slots: Slab::with_capacity(capacity),
+            capacity,
+            issued,
+        }
+    }
+
+    /// The id that the next insertion will have, unless the table is full.
+    #[inline]
+    pub fn next_id(&self) -> Option<u64> {
+        (self.slots.len() < self.capacity).then(|| self.vacant_id())
+    }
+
+    #[inline]
+    fn vacant_id(&self) -> u64 {
+        self.issued << SLOT_BITS | self.slots.vacant_key() as u64
+    }
+
+    /// Adds the request that [`Pending::next_id`] named.
+    #[inline]
+    pub fn insert(&mut self, request: T) {
+        self.slots.insert((self.vacant_id(), request));
+        self.issued = self.issued.wrapping_add(1);
+    }
+
+    /// The request, if it has not ended.
+    #[inline]
+    pub fn get_mut(&mut self, id: u64) -> Option<&mut T> {
+        let (found, request) = self.slots.get_mut(id as usize % IN_FLIGHT_MAX)?;
+        (*found == id).then_some(request)
+    }
+
+    /// Ends the request, if it has not ended.
+    #[inline]
+    pub fn remove(&mut self, id: u64) -> Option<T> {
+        self.get_mut(id)?;
+        Some(self.slots.remove(id as usize % IN_FLIGHT_MAX).1)
+    }
+
+    /// Every request in flight, in no order.
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (u64, &mut T)> {
+        self.slots
+            .iter_mut()
+            .map(|(_, (id, request))| (*id, request))
+    }
+
+    /// How many are in flight.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.slots.len()
+    }
+
+    /// Whether none is.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.slots.is_empty()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_old_id_never_ends_the_request_that_took_its_slot() {
+        for issued in [0, u32::MAX.into(), (1 << 44) - 1, u64::MAX] {
+            let mut pending = Pending::new(1, issued);
+            let old = pending.next_id().unwrap();
+            pending.insert("old");
+            assert_eq!(
+                (pending.next_id(), pending.remove(old)),
+                (None, Some("old"))
+            );
+            let new = pending.next_id().unwrap();
+            pending.insert("new");
+            assert_eq!(
+                (pending.remove(old), pending.remove(new)),
+                (None, Some("new"))
+            );
+        }
+    }
+}
