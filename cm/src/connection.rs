@@ -2,8 +2,9 @@
 
 use rdma_sys as sys;
 
-use crate::id::option;
-use crate::{Error, Id, Result, Retransmission};
+use crate::id::{is_datagram, option};
+use crate::native::REQUEST_PADDING;
+use crate::{ANSWER_DATA_MAX, Error, Id, NativeAddress, Result, Retransmission};
 
 /// The most private data in a request.
 pub const CONNECT_DATA_MAX: usize = 56;
@@ -28,7 +29,9 @@ pub struct Parameters {
 impl Id {
     /// Asks the resolved peer for a connection.
     pub fn connect(&self, parameters: &Parameters, data: &[u8]) -> Result<()> {
-        let mut raw = self.prepare("rdma_connect", parameters, data)?;
+        let is_native = NativeAddress::from_sockaddr(&self.peer_sockaddr()).is_some();
+        let data = [if is_native { &REQUEST_PADDING[..] } else { &[] }, data].concat();
+        let mut raw = self.prepare("rdma_connect", parameters, &data)?;
         // SAFETY: the private data outlives the call, which copies it.
         self.call("rdma_connect", |id| unsafe {
             sys::rdma_connect(id, &mut raw)
@@ -44,12 +47,17 @@ impl Id {
         })
     }
 
-    /// Rejects a request. The peer gets the first [`REJECT_DATA_MAX`] bytes of `reason`.
+    /// Rejects a request. The peer gets the first [`REJECT_DATA_MAX`] bytes of `reason`, or
+    /// [`ANSWER_DATA_MAX`] if it asked for a UD QP.
     pub fn reject(self, reason: &[u8]) -> Result<()> {
-        let (start, len) = (
-            reason.as_ptr().cast(),
-            reason.len().min(REJECT_DATA_MAX) as u8,
-        );
+        // SAFETY: the id is live.
+        let is_datagram = self.with(|id| unsafe { is_datagram(id) });
+        let len_max = if is_datagram {
+            ANSWER_DATA_MAX
+        } else {
+            REJECT_DATA_MAX
+        };
+        let (start, len) = (reason.as_ptr().cast(), reason.len().min(len_max) as u8);
         // SAFETY: the private data outlives the call, which copies it.
         self.call("rdma_reject", |id| unsafe {
             sys::rdma_reject(id, start, len)
@@ -70,7 +78,7 @@ impl Id {
         self.call("rdma_notify", |id| unsafe { sys::rdma_notify(id, event) })
     }
 
-    fn prepare(
+    pub(crate) fn prepare(
         &self,
         call: &'static str,
         parameters: &Parameters,

@@ -6,7 +6,9 @@ use std::{fmt, slice};
 
 use rdma_sys::{self as sys, rdma_cm_event_type as kind};
 
-use crate::{Channel, Error, Id, IdKey};
+use crate::id::{from_c, is_datagram};
+use crate::native::REQUEST_PADDING;
+use crate::{Channel, Error, Id, IdKey, NativeAddress, Whereabouts};
 
 /// One event, owning everything that came with it.
 #[derive(Debug)]
@@ -29,6 +31,12 @@ pub enum EventKind {
     Request(Id, Offer),
     /// The connection is up. The dialler gets the listener's offer.
     Established(Offer),
+    /// The listener's UD QP is there. It sent this private data.
+    Found(Whereabouts, Vec<u8>),
+    /// The port is a member of the group, which is there.
+    Joined(Whereabouts),
+    /// The join failed, or the fabric has since dropped the member. Leave, then join again.
+    GroupLost(Error),
     /// The peer or its kernel said no, with this private data.
     Rejected(Rejection, Vec<u8>),
     /// Resolving or connecting failed, or the peer stopped answering.
@@ -81,6 +89,15 @@ impl Rejection {
             _ => Self::Other(status),
         }
     }
+
+    /// Reads the status of a SIDR reply.
+    fn of_question(status: i32) -> Self {
+        match status {
+            1 => Self::NoListener,
+            2 => Self::Refused,
+            _ => Self::Other(status),
+        }
+    }
 }
 
 impl fmt::Display for Rejection {
@@ -98,14 +115,15 @@ impl Event {
     /// # Safety
     /// `raw` came from `channel` and has not been acknowledged.
     pub(crate) unsafe fn copy(channel: &Arc<Channel>, raw: &sys::rdma_cm_event) -> Self {
-        let failed = |call, fallback| {
+        let error = |call, fallback| {
             let errno = if raw.status < 0 {
                 -raw.status
             } else {
                 fallback
             };
-            EventKind::Failed(Error { call, errno })
+            Error { call, errno }
         };
+        let failed = |call, fallback| EventKind::Failed(error(call, fallback));
         // SAFETY: the ids live until the acknowledgement, and a request's new id is ours to own.
         // Both members of `param` start with the private data, and hold only plain values.
         unsafe {
@@ -117,7 +135,26 @@ impl Event {
                 kind::RDMA_CM_EVENT_ROUTE_RESOLVED => EventKind::RouteResolved,
                 kind::RDMA_CM_EVENT_CONNECT_REQUEST => {
                     let id = Id::from_raw(channel, NonNull::new_unchecked(raw.id));
-                    EventKind::Request(id, offer())
+                    let mut offer = offer();
+                    let local = from_c((*raw.id).route.addr.src_addr_union.src_storage);
+                    if NativeAddress::from_sockaddr(&local).is_some() {
+                        offer
+                            .data
+                            .drain(..REQUEST_PADDING.len().min(offer.data.len()));
+                    }
+                    EventKind::Request(id, offer)
+                }
+                kind::RDMA_CM_EVENT_ESTABLISHED if is_datagram(raw.id) => {
+                    EventKind::Found(Whereabouts::copy(&raw.param.ud), offer().data)
+                }
+                kind::RDMA_CM_EVENT_UNREACHABLE if is_datagram(raw.id) && raw.status > 0 => {
+                    EventKind::Rejected(Rejection::of_question(raw.status), offer().data)
+                }
+                kind::RDMA_CM_EVENT_MULTICAST_JOIN => {
+                    EventKind::Joined(Whereabouts::copy(&raw.param.ud))
+                }
+                kind::RDMA_CM_EVENT_MULTICAST_ERROR => {
+                    EventKind::GroupLost(error("rdma_join_multicast", libc::ENETRESET))
                 }
                 kind::RDMA_CM_EVENT_ESTABLISHED => EventKind::Established(offer()),
                 kind::RDMA_CM_EVENT_REJECTED => {

@@ -1,5 +1,6 @@
 //! An endpoint of the connection manager: its addresses, its device and its QP.
 
+use std::cell::RefCell;
 use std::ffi::c_int;
 use std::fmt;
 use std::net::SocketAddr;
@@ -12,7 +13,7 @@ use rdma_sys::{self as sys, rdma_port_space as space};
 use socket2::{SockAddr, SockAddrStorage};
 use verbus_verbs::{Device, Qp, QpConfig};
 
-use crate::{Channel, Error, Result, contexts};
+use crate::{Channel, Error, NativeAddress, Result, contexts};
 
 /// The option level and names that rdma-sys leaves out.
 pub(crate) mod option {
@@ -43,6 +44,21 @@ pub enum PortSpace {
     Tcp,
     /// Datagrams and multicast.
     Udp,
+    /// The same, sharing its groups and its key with IP over InfiniBand.
+    Ipoib,
+    /// Any kind of QP; see [`Id::bound`].
+    Ib,
+}
+
+impl PortSpace {
+    pub(crate) fn as_raw(self) -> space::Type {
+        match self {
+            Self::Tcp => space::RDMA_PS_TCP,
+            Self::Udp => space::RDMA_PS_UDP,
+            Self::Ipoib => space::RDMA_PS_IPOIB,
+            Self::Ib => space::RDMA_PS_IB,
+        }
+    }
 }
 
 /// A listener or one end of a connection.
@@ -51,6 +67,8 @@ pub struct Id {
     key: IdKey,
     /// Fetching an event may modify the QP, so it lives at least as long as the C id.
     qp: Option<Arc<Qp>>,
+    /// Leaving a group takes the very bytes that joined it.
+    pub(crate) groups: RefCell<Vec<SockAddr>>,
     channel: Arc<Channel>,
 }
 
@@ -60,11 +78,7 @@ unsafe impl Send for Id {}
 impl Id {
     /// Makes an id whose events go to `channel`.
     pub fn new(channel: &Arc<Channel>, ports: PortSpace) -> Result<Self> {
-        let ports = match ports {
-            PortSpace::Tcp => space::RDMA_PS_TCP,
-            PortSpace::Udp => space::RDMA_PS_UDP,
-        };
-        let mut raw = ptr::null_mut();
+        let (ports, mut raw) = (ports.as_raw(), ptr::null_mut());
         // SAFETY: the channel is open, and the new id is ours.
         unsafe {
             let status = sys::rdma_create_id(channel.as_raw(), &mut raw, ptr::null_mut(), ports);
@@ -87,6 +101,7 @@ impl Id {
             raw,
             key,
             qp: None,
+            groups: RefCell::default(),
             channel: Arc::clone(channel),
         }
     }
@@ -211,14 +226,14 @@ impl Id {
         from_c(self.with(|id| unsafe { (*id).route.addr.dst_addr_union.dst_storage }))
     }
 
-    /// This end's IP address and port, once it has them.
+    /// This end's IP address or GID and its port, once it has them.
     pub fn local_address(&self) -> Option<SocketAddr> {
-        self.local_sockaddr().as_socket()
+        as_socket(&self.local_sockaddr())
     }
 
-    /// The peer's IP address and port, once it has them.
+    /// The peer's IP address or GID and its port, once it has them.
     pub fn peer_address(&self) -> Option<SocketAddr> {
-        self.peer_sockaddr().as_socket()
+        as_socket(&self.peer_sockaddr())
     }
 
     /// Makes the id's QP, on the id's device. The connection manager then sets its states.
@@ -247,6 +262,7 @@ impl Id {
 
 impl Drop for Id {
     fn drop(&mut self) {
+        self.leave_groups();
         // SAFETY: every event taken has been acknowledged, so this does not wait. The QP belongs
         // to its `Arc`.
         self.with(|id| unsafe {
@@ -267,7 +283,19 @@ pub(crate) fn as_c(address: &SockAddr) -> *mut libc::sockaddr {
     address.as_ptr().cast_mut().cast()
 }
 
-fn from_c(address: libc::sockaddr_storage) -> SockAddr {
+/// # Safety
+/// The id is live.
+pub(crate) unsafe fn is_datagram(id: *const sys::rdma_cm_id) -> bool {
+    // SAFETY: the caller's promise.
+    unsafe { (*id).qp_type == sys::ibv_qp_type::IBV_QPT_UD }
+}
+
+fn as_socket(address: &SockAddr) -> Option<SocketAddr> {
+    let native = || NativeAddress::from_sockaddr(address).map(SocketAddr::from);
+    address.as_socket().or_else(native)
+}
+
+pub(crate) fn from_c(address: libc::sockaddr_storage) -> SockAddr {
     let mut storage = SockAddrStorage::zeroed();
     // SAFETY: the storage is a `sockaddr_storage`, all of it initialised.
     unsafe {

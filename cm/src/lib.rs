@@ -20,16 +20,21 @@
 mod channel;
 mod connection;
 mod contexts;
+mod datagram;
 mod event;
 mod id;
+mod native;
 mod route;
 mod timing;
+mod xrc;
 
 pub use channel::Channel;
 pub use connection::{ACCEPT_DATA_MAX, CONNECT_DATA_MAX, Parameters, REJECT_DATA_MAX};
 pub use contexts::devices;
+pub use datagram::{ANSWER_DATA_MAX, Membership, QUESTION_DATA_MAX, Whereabouts};
 pub use event::{Event, EventKind, Offer, Rejection};
 pub use id::{Id, IdKey, PortSpace};
+pub use native::NativeAddress;
 pub use route::Route;
 pub use timing::Retransmission;
 pub use verbus_verbs::{Error, Result};

@@ -19,6 +19,11 @@ pub struct Route {
 }
 
 impl Route {
+    /// The payload bytes in one packet.
+    pub fn mtu(&self) -> u32 {
+        128 << (self.record[54] & 0x3f).min(5)
+    }
+
     fn pack(path: &sys::ibv_sa_path_rec) -> Self {
         let exactly = |value: u8| 2 << 6 | value & 0x3f;
         let flow_and_hops = u32::from_be(path.flow_label) << 8 | u32::from(path.hop_limit);

@@ -1,9 +1,12 @@
 //! Reliable connections on a real connection manager.
 
+mod common;
+
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
-use verbus_cm::{Channel, EventKind, Id, Offer, Parameters, PortSpace, Rejection, Route};
+use common::End;
+use verbus_cm::{EventKind, Parameters, PortSpace, Rejection, Route};
 use verbus_lab::{FAR, IP, IP_B, IPV6, NEAR, PATIENCE, resources, wait_for};
 use verbus_mempool::SizeClass;
 use verbus_verbs::{
@@ -17,21 +20,15 @@ const PARAMETERS: fn() -> Parameters = || Parameters {
     ..Parameters::default()
 };
 
-/// An id with a channel of its own.
-struct End(Id, Arc<Channel>);
-
 impl End {
     fn new() -> Self {
-        let channel = Channel::new().unwrap();
-        Self(Id::new(&channel, PortSpace::Tcp).unwrap(), channel)
+        Self::in_space(PortSpace::Tcp)
     }
 
     fn listen(ip: IpAddr) -> (Self, u16) {
         let end = Self::new();
         end.0.bind(SocketAddr::new(ip, 0)).unwrap();
-        end.0.listen(8).unwrap();
-        let port = end.0.local_address().unwrap().port();
-        (end, port)
+        end.listening()
     }
 
     fn dial(mut self, to: SocketAddr, route: Option<Route>) -> (Self, QpConfig) {
@@ -45,21 +42,6 @@ impl End {
         let config = self.create_qp();
         self.0.connect(&PARAMETERS(), b"hello").unwrap();
         (self, config)
-    }
-
-    fn event(&self) -> EventKind {
-        let event = wait_for("an event", || self.1.next_event().unwrap());
-        assert_eq!(event.key, self.0.key());
-        event.kind
-    }
-
-    fn request(&self) -> (Self, Offer) {
-        let EventKind::Request(mut id, offer) = self.event() else {
-            panic!("expected a request")
-        };
-        let channel = Channel::new().unwrap();
-        id.migrate(&channel).unwrap();
-        (Self(id, channel), offer)
     }
 
     fn accept(&self, dialler: &Self) -> (Self, QpConfig) {

@@ -7,24 +7,33 @@
 //! Internal to verbus; not a stable interface.
 
 mod cq;
+mod datagram;
 mod device;
 mod error;
 mod events;
 pub mod extended;
+mod gid;
 mod memory;
 mod qp;
 mod recv;
 mod send;
 mod srq;
 mod work_id;
+mod xrc;
 
 pub use cq::{Completion, CompletionBatch, Cq, Status};
+pub use datagram::{
+    AddressHandle, Arrival, Attachment, DATAGRAM_MAX, DATAGRAM_PREFIX, GlobalPath, Path, RemoteQp,
+    restart_datagram_qp,
+};
 pub use device::{Device, Limits, Port, set_nonblocking};
 pub use error::{Error, Result};
 pub use events::{AsyncEvent, Watch};
+pub use gid::{Gid, GidKind};
 pub use memory::{Access, Pd, locked_memory_limit, registered_bytes};
 pub use qp::{Qp, QpCapacity, QpConfig, QpKind};
 pub use rdma_sys as sys;
 pub use recv::RecvQueue;
 pub use send::{Connected, Destination, Remote, RemoteSrq, SendQueue};
 pub use srq::Srq;
+pub use xrc::XrcDomain;

@@ -166,13 +166,22 @@ impl Qp {
 
     /// The payload bytes in one packet of a connected QP.
     pub fn path_mtu(&self) -> Result<u32> {
+        let attributes = self.query(mask::IBV_QP_PATH_MTU)?;
+        Ok(128 << attributes.path_mtu.min(sys::ibv_mtu::IBV_MTU_4096))
+    }
+
+    /// Keeps `parent` until the QP has been destroyed.
+    pub fn keep_alive(&self, parent: impl Any + Send) {
+        self.dependents.keep(parent);
+    }
+
+    /// Asks for the attributes in `which`.
+    pub fn query(&self, which: mask) -> Result<sys::ibv_qp_attr> {
         // SAFETY: the QP is live, and zeros are valid in both structures.
         unsafe {
             let (mut attributes, mut init) = (mem::zeroed(), mem::zeroed());
-            let which = mask::IBV_QP_PATH_MTU.0 as _;
-            let status = sys::ibv_query_qp(self.as_raw(), &mut attributes, which, &mut init);
-            Error::check("ibv_query_qp", status)?;
-            Ok(128 << attributes.path_mtu.min(sys::ibv_mtu::IBV_MTU_4096))
+            let status = sys::ibv_query_qp(self.as_raw(), &mut attributes, which.0 as _, &mut init);
+            Error::check("ibv_query_qp", status).map(|()| attributes)
         }
     }
 

@@ -78,6 +78,10 @@ impl RecvQueue {
         }
     }
 
+    pub(crate) fn belongs_to(&self, qp: &Arc<Qp>) -> bool {
+        matches!(&self.target, Target::Own(own) if Arc::ptr_eq(own, qp))
+    }
+
     /// How many more receives fit.
     #[inline]
     pub fn room(&self) -> usize {
@@ -197,6 +201,8 @@ impl Drop for RecvQueue {
             Target::Shared(srq) => &srq.dependents,
             Target::Own(qp) => &qp.dependents,
         };
-        dependents.keep(mem::take(&mut self.slots));
+        if self.free.len() < self.slots.len() {
+            dependents.keep(mem::take(&mut self.slots));
+        }
     }
 }

@@ -220,6 +220,14 @@ impl SendQueue {
         );
     }
 
+    /// The same, but the bytes travel within the request, which saves the device fetching them.
+    /// The post fails if they exceed the QP's inline size.
+    #[inline]
+    pub fn send_as_inline(&mut self, buffer: Buffer, len: usize, to: &impl Destination) {
+        let (data, inline) = (entry(&buffer, len), flags::IBV_SEND_INLINE.0);
+        self.stage(opcode::IBV_WR_SEND, inline, data, Some(buffer), to);
+    }
+
     /// Stages a signalled RDMA READ of `len` bytes into the start of the buffer.
     pub fn read(&mut self, buffer: Buffer, len: usize, from: Remote, to: &impl Destination) {
         self.signal_next();
@@ -352,6 +360,15 @@ impl SendQueue {
             }
         }
         true
+    }
+
+    /// Gives `release` the buffers of every request that has not completed.
+    ///
+    /// # Safety
+    /// The QP has been reset since they were posted.
+    pub(crate) unsafe fn abandon(mut self, release: impl FnMut(Buffer)) {
+        let buffers = self.held.drain(..).filter_map(|held| held.buffer);
+        buffers.for_each(release);
     }
 
     /// Destroys the QP and returns the buffers that no completion did. If the QP has another
