@@ -11,5 +11,6 @@ pub mod handshake;
 pub mod inbound;
 pub mod log;
 pub mod pending;
+pub mod rc;
 pub mod record;
 pub mod topic;

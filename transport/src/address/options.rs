@@ -76,6 +76,10 @@ fn listening(scheme: Scheme) -> bool {
     network(scheme) && unicast(scheme)
 }
 
+fn connected(scheme: Scheme) -> bool {
+    matches!(scheme, Scheme::Rdma | Scheme::Xrc)
+}
+
 const fn millis(count: u64) -> Duration {
     Duration::from_millis(count)
 }
@@ -124,6 +128,43 @@ options! { scheme;
     /// Connection requests that may wait to be accepted.
     backlog: u32 = 1024,
         on listening, by |v| number(v, 1..=65_535);
+    /// The largest send to place inside its work request. The device may grant less.
+    inline: usize = 256,
+        on connected, by |v| size(v, 0..=1024);
+    /// The size of a receive buffer. By default it depends on the locked-memory limit.
+    frame: Option<usize> = None,
+        on connected, by |v| power_of_two(v, 1 << 10..=64 << 10).map(Some);
+    /// Receive buffers for all of a thread's peers, which need three each. The default is as for `frame`.
+    receives: Option<u32> = None,
+        on connected, by |v| number(v, 64..=65_536).map(Some);
+    /// The most frames that one peer may have on their way here or unread.
+    credits: u32 = 64,
+        on connected, by |v| number(v, 1..=4096);
+    /// Unfinished sends at which a link counts as backed up, so that messages are packed.
+    sends: u32 = 16,
+        on connected, by |v| number(v, 2..=1024);
+    /// Waiting bytes from which the receiver fetches them by RDMA READ; `off` for never.
+    bulk: usize = 64 << 10,
+        on connected,
+        by |v| if switch(v) == Ok(false) { Ok(usize::MAX) } else { size(v, 1 << 10..=1 << 30) };
+    /// RDMA READs that a connection may have outstanding, if the devices allow as many.
+    reads: u8 = 4,
+        on connected, by |v| number(v, 1..=16);
+    /// The wait before a packet is sent again. By default 268 ms, or less to fit in `liveness`.
+    ack_timeout: Option<Duration> = None,
+        on connected, by |v| duration_from(v, Duration::from_micros(9)).map(Some);
+    /// How often it is sent again before the link counts as lost.
+    retries: u8 = 6,
+        on connected, by |v| number(v, 0..=6);
+    /// The type of service, which picks the traffic class or the service level.
+    tos: Option<u8> = None,
+        on connected, by |v| number(v, 0..=255).map(Some);
+    /// The IP address or RDMA device to dial from, in place of the routing table's choice.
+    source: Option<String> = None,
+        on connected, by |v| Ok::<_, String>(Some(String::from(v)));
+    /// With `rc`, uses one RC connection for each lane where either end lacks XRC.
+    fallback: bool = false,
+        on |scheme| scheme == Scheme::Xrc, by |v| choice(v, &[("rc", true), ("none", false)]);
 }
 
 impl Options {

@@ -1,0 +1,284 @@
+//! One end of a link: what it may send, what it has allowed, and what the peer must be told.
+//!
+//! Grants ride on frames. When none is going that way they travel as *news*, which needs a receive
+//! too. So only one piece of news is ever unacknowledged, and a bare acknowledgement answers only
+//! news: two receives for each peer cover both, and neither can set off an endless exchange.
+
+use std::fmt;
+
+use super::{Header, Kind, Ledger, LinkName};
+
+/// The bulk frames that may be on their way or in the receiver's hands.
+pub const BULK_SLOTS: u8 = 4;
+
+/// A rule that the peer broke.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Violation(pub &'static str);
+
+impl fmt::Display for Violation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the peer sent {}", self.0)
+    }
+}
+
+/// A send that holds no frame.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Control([u8; 16]);
+
+impl Control {
+    fn new(header: Header, count: u16) -> Self {
+        Self((u128::from(header.0) | u128::from(count) << 64).to_le_bytes())
+    }
+
+    /// The whole send.
+    pub fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+/// The flow control of one end of a link.
+#[derive(Debug)]
+pub struct Flow {
+    /// What the next frame's header would say.
+    next: Header,
+    /// What the last header said, each way.
+    told: Header,
+    heard: Header,
+    /// Credits spent, each way.
+    sent: u16,
+    received: u16,
+    /// The peer's window is this plus one.
+    loan: u32,
+    loan_max: u32,
+    bulk_sent: u8,
+    /// What the peer's `NEWS_SEEN` will be once it has all our news.
+    news_sent: bool,
+    received_at_review: u16,
+    must_greet: bool,
+    must_ack: bool,
+    must_recall: bool,
+    must_surrender: bool,
+}
+
+impl Flow {
+    /// The most frames that a peer can be allowed at once.
+    pub const WINDOW_MAX: u32 = 4096;
+
+    /// Starts a link with one credit each way. The peer's window may grow to `window_max`.
+    pub fn new(own: LinkName, peer: LinkName, window_max: u32) -> Self {
+        Self {
+            next: Header::first(peer),
+            told: Header::first(peer),
+            heard: Header::first(own),
+            sent: 0,
+            received: 0,
+            loan: 0,
+            loan_max: window_max.clamp(1, Self::WINDOW_MAX) - 1,
+            bulk_sent: 0,
+            news_sent: false,
+            received_at_review: 0,
+            must_greet: false,
+            must_ack: false,
+            must_recall: false,
+            must_surrender: false,
+        }
+    }
+
+    /// Makes this end send first, even with nothing to say.
+    pub fn greet(&mut self) {
+        self.must_greet = true;
+    }
+
+    /// How many frames this end may send.
+    #[inline]
+    pub fn credit(&self) -> u16 {
+        self.heard.limit().wrapping_sub(self.sent)
+    }
+
+    /// Spends a credit on a frame, and returns its header.
+    #[inline]
+    pub fn send_frame(&mut self) -> Header {
+        self.sent = self.sent.wrapping_add(1);
+        self.told = self.next;
+        self.next
+    }
+
+    /// Takes the header of a frame that changes nothing but the limit, which is nearly every
+    /// frame. Returns false, having done nothing, for anything else: see [`Flow::receive`].
+    #[inline]
+    pub fn receive_plain(&mut self, header: Header) -> bool {
+        let is_plain = header.is_like(self.heard) && self.received != self.told.limit();
+        if is_plain {
+            self.heard = header;
+            self.received = self.received.wrapping_add(1);
+        }
+        is_plain
+    }
+
+    /// Takes any send. A `Frame` or a `Bulk` needs a [`Flow::release`] later; the receives of
+    /// other kinds are posted again at once.
+    pub fn receive(
+        &mut self,
+        header: Header,
+        body: &[u8],
+        ledger: &mut Ledger,
+    ) -> Result<Kind, Violation> {
+        let kind = header.kind().ok_or(Violation("an unknown kind of frame"))?;
+        let behind = |field| self.bulk_sent.wrapping_sub(header.total(field));
+        if behind(Header::FREED) > BULK_SLOTS || behind(Header::FETCHED) > behind(Header::FREED) {
+            return Err(Violation("a receipt for bulk frames that were never sent"));
+        }
+        match kind {
+            Kind::Frame | Kind::Bulk => self.take_credits(1)?,
+            Kind::Surrender => {
+                let count = body
+                    .first_chunk()
+                    .map_or(0, |count| u16::from_le_bytes(*count));
+                if !(1..=self.loan).contains(&count.into()) {
+                    return Err(Violation("back credits that it did not have"));
+                }
+                self.take_credits(count)?;
+                ledger.repay(&mut self.loan, count.into());
+            }
+            Kind::News | Kind::Recall if self.owes_ack() => {
+                return Err(Violation("news out of turn"));
+            }
+            Kind::News | Kind::Recall => {
+                self.next.0 ^= Header::NEWS_SEEN;
+                self.must_surrender |= kind == Kind::Recall;
+            }
+            Kind::Ack
+                if self.may_send_news() || header.has(Header::NEWS_SEEN) != self.news_sent =>
+            {
+                return Err(Violation("an acknowledgement of nothing"));
+            }
+            Kind::Ack => {}
+        }
+        self.heard = header.with_kind(Kind::Frame);
+        Ok(kind)
+    }
+
+    fn take_credits(&mut self, count: u16) -> Result<(), Violation> {
+        if count > self.told.limit().wrapping_sub(self.received) {
+            return Err(Violation("more than its credit"));
+        }
+        self.received = self.received.wrapping_add(count);
+        Ok(())
+    }
+
+    /// Notes that a frame's receive is posted again. Returns whether the grant is now worth news.
+    #[inline]
+    pub fn release(&mut self, ledger: &mut Ledger) -> bool {
+        let credits = ledger.renew(&mut self.loan, self.loan_max);
+        self.next.0 = (self.next.0).wrapping_add(u64::from(credits) << Header::LIMIT);
+        self.has_grant()
+    }
+
+    /// Whether half the peer's window is waiting to be announced.
+    #[inline]
+    fn has_grant(&self) -> bool {
+        u32::from(self.next.limit().wrapping_sub(self.told.limit())) > self.loan / 2
+    }
+
+    fn owes_ack(&self) -> bool {
+        self.next.has(Header::NEWS_SEEN) != self.told.has(Header::NEWS_SEEN)
+    }
+
+    fn may_send_news(&self) -> bool {
+        self.heard.has(Header::NEWS_SEEN) == self.news_sent
+    }
+
+    /// Returns a send that cannot wait for a frame, and counts it as sent. Call it until `None`
+    /// after anything but a plain frame or a `release` that returned false.
+    pub fn next_control(&mut self) -> Option<Control> {
+        let bulk_changed =
+            (self.next.0 ^ self.told.0) & (Header::TAKES_BULK | 0xffff << Header::FETCHED);
+        let has_news = self.has_grant() || bulk_changed != 0 || self.must_greet || self.must_recall;
+        let awaits_news = self.credit() == 0 || self.bulk_unfreed() > 0 || self.must_ack;
+        let mut count = 0;
+        let kind = if std::mem::take(&mut self.must_surrender) && self.credit() > 1 {
+            count = self.credit() - 1;
+            self.sent = self.sent.wrapping_add(count);
+            Kind::Surrender
+        } else if has_news && self.may_send_news() {
+            (self.news_sent, self.must_greet) = (!self.news_sent, false);
+            if std::mem::take(&mut self.must_recall) {
+                Kind::Recall
+            } else {
+                Kind::News
+            }
+        } else if self.owes_ack() && awaits_news {
+            Kind::Ack
+        } else {
+            return None;
+        };
+        (self.told, self.must_ack) = (self.next, false);
+        Some(Control::new(self.next.with_kind(kind), count))
+    }
+
+    /// Call now and then. Settles what no frame has carried, and asks an idle peer for credits
+    /// that others need.
+    pub fn review(&mut self, ledger: &Ledger) {
+        let was_idle =
+            std::mem::replace(&mut self.received_at_review, self.received) == self.received;
+        let unspent = self.next.limit().wrapping_sub(self.received);
+        self.must_recall = was_idle && unspent > 1 && ledger.is_excessive(self.loan);
+        self.must_ack = self.owes_ack();
+    }
+
+    /// Ends the link, once nothing more can arrive and all its receives are posted again.
+    pub fn close(mut self, ledger: &mut Ledger) {
+        let loan = self.loan;
+        ledger.repay(&mut self.loan, loan);
+    }
+
+    /// Tells the peer, with the next frame, that large frames are waiting.
+    pub fn want_bulk(&mut self) {
+        self.next.0 |= Header::WANTS_BULK;
+    }
+
+    /// Whether the peer has large frames to send.
+    pub fn peer_wants_bulk(&self) -> bool {
+        self.heard.has(Header::WANTS_BULK)
+    }
+
+    /// Tells the peer that this end has [`BULK_SLOTS`] buffers to fetch into.
+    pub fn take_bulk(&mut self) {
+        self.next.0 |= Header::TAKES_BULK;
+    }
+
+    /// Whether the peer can fetch bulk frames.
+    pub fn peer_takes_bulk(&self) -> bool {
+        self.heard.has(Header::TAKES_BULK)
+    }
+
+    /// Which of this end's bulk buffers to fill next, if the peer has finished with it.
+    pub fn free_bulk_slot(&self) -> Option<usize> {
+        (self.bulk_unfreed() < BULK_SLOTS).then_some((self.bulk_sent % BULK_SLOTS).into())
+    }
+
+    /// Spends a credit and that buffer on a descriptor, and returns its header.
+    pub fn send_bulk(&mut self) -> Header {
+        self.bulk_sent = self.bulk_sent.wrapping_add(1);
+        self.send_frame().with_kind(Kind::Bulk)
+    }
+
+    /// Notes that a bulk frame has been read from the peer.
+    pub fn bulk_fetched(&mut self) {
+        self.next.count_one(Header::FETCHED);
+    }
+
+    /// Notes that a bulk frame's buffer is free. The frame needs its [`Flow::release`] as well.
+    pub fn bulk_freed(&mut self) {
+        self.next.count_one(Header::FREED);
+    }
+
+    /// Whether the peer has read every bulk frame.
+    pub fn is_bulk_delivered(&self) -> bool {
+        self.heard.total(Header::FETCHED) == self.bulk_sent
+    }
+
+    fn bulk_unfreed(&self) -> u8 {
+        self.bulk_sent.wrapping_sub(self.heard.total(Header::FREED))
+    }
+}

@@ -1,0 +1,211 @@
+//! The private data of connection requests, acceptances and rejections.
+//!
+//! All start with `vb` and the version. The connection manager pads them with zeros.
+
+use super::LinkName;
+
+/// The version of everything in this module, headers included.
+pub const VERSION: u8 = 1;
+
+const PREFIX: [u8; 3] = [b'v', b'b', VERSION];
+
+/// What a connection is for.
+///
+/// An XRC connection runs one way. So a client *knocks*, the lane *calls* it back, and the client
+/// accepts the call once it has a *trunk* to the server. Its links to all lanes share that trunk.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Purpose {
+    /// An RC link.
+    #[default]
+    Link = 0,
+    /// Asks for a call. It is always rejected, at best with [`Refusal::Calling`].
+    Knock = 1,
+    /// An XRC link's way from the lane to the client.
+    Call = 2,
+    /// The way from a client to every SRQ of an XRC domain.
+    Trunk = 3,
+}
+
+/// What one end tells the other. Fields that a purpose does not use are zero.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Greeting {
+    /// What the connection is for.
+    pub purpose: Purpose,
+    /// Who at the address it is for.
+    pub door: u16,
+    /// What to put in headers that are sent to this end.
+    pub link: LinkName,
+    /// The size of this end's receives.
+    pub receive_len: u32,
+    /// XRC: where this end listens for the next connection.
+    pub port: u16,
+    /// XRC: the number of this end's SRQ.
+    pub srq: u32,
+    /// XRC: the trunk's QP at the server, as the server's completions name it.
+    pub target: u32,
+    /// XRC: chosen at random by the knock, and repeated by the call and the trunk.
+    pub token: u64,
+    /// XRC: names the domain of this end's SRQ.
+    pub domain: u64,
+}
+
+impl Greeting {
+    /// Writes it, in fewer than the 56 bytes that a request may carry.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        [
+            &PREFIX[..],
+            &[self.purpose as u8],
+            &self.door.to_le_bytes(),
+            &self.link.slot.to_le_bytes(),
+            &[self.link.generation],
+            &self.receive_len.to_le_bytes(),
+            &self.port.to_le_bytes(),
+            &self.srq.to_le_bytes(),
+            &self.target.to_le_bytes(),
+            &self.token.to_le_bytes(),
+            &self.domain.to_le_bytes(),
+        ]
+        .concat()
+    }
+
+    /// Reads one. The error is worded to make sense at either end.
+    pub fn parse(bytes: &[u8]) -> Result<Self, String> {
+        match bytes {
+            [b'v', b'b', VERSION, fields @ ..] => Self::parse_fields(fields),
+            [b'v', b'b', other, ..] => {
+                return Err(format!(
+                    "the two ends speak versions {VERSION} and {other} of the RDMA link protocol; \
+                     run the same release on both"
+                ));
+            }
+            _ => None,
+        }
+        .ok_or_else(|| "one end does not speak verbus; check the port".into())
+    }
+
+    fn parse_fields(mut bytes: &[u8]) -> Option<Self> {
+        fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
+            let (field, rest) = bytes.split_first_chunk()?;
+            *bytes = rest;
+            Some(*field)
+        }
+        let bytes = &mut bytes;
+        let purposes = [Purpose::Link, Purpose::Knock, Purpose::Call, Purpose::Trunk];
+        Some(Self {
+            purpose: *purposes.get(usize::from(u8::from_le_bytes(take(bytes)?)))?,
+            door: u16::from_le_bytes(take(bytes)?),
+            link: LinkName {
+                slot: u16::from_le_bytes(take(bytes)?),
+                generation: u8::from_le_bytes(take(bytes)?),
+            },
+            receive_len: u32::from_le_bytes(take(bytes)?),
+            port: u16::from_le_bytes(take(bytes)?),
+            srq: u32::from_le_bytes(take(bytes)?),
+            target: u32::from_le_bytes(take(bytes)?),
+            token: u64::from_le_bytes(take(bytes)?),
+            domain: u64::from_le_bytes(take(bytes)?),
+        })
+    }
+}
+
+/// Why a request was rejected. The layout holds for all versions, so that a mismatch can be told.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Refusal {
+    /// A reason for people.
+    Because(String),
+    /// The lane is in another process, which listens on this port.
+    Redirect(u16),
+    /// The knock was heard.
+    Calling,
+    /// The listener cannot use XRC.
+    NoXrc,
+    /// The listener did not understand the request, for this reason.
+    Incompatible(String),
+}
+
+impl Refusal {
+    /// Writes it. A reason ends at the first zero byte, or where the rejection has no more room.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let (code, detail) = match self {
+            Self::Because(reason) => (0, reason.as_bytes()),
+            Self::Redirect(port) => (1, &port.to_le_bytes()[..]),
+            Self::Calling => (2, &[][..]),
+            Self::NoXrc => (3, &[][..]),
+            Self::Incompatible(reason) => (4, reason.as_bytes()),
+        };
+        [&PREFIX[..], &[code], detail].concat()
+    }
+
+    /// Reads one, if the bytes are one.
+    pub fn parse(bytes: &[u8]) -> Option<Self> {
+        let [b'v', b'b', _, code, detail @ ..] = bytes else {
+            return None;
+        };
+        let reason = || {
+            let text = detail.split(|&byte| byte == 0).next().unwrap_or_default();
+            String::from_utf8_lossy(text).replace(char::is_control, " ")
+        };
+        Some(match code {
+            1 => Self::Redirect(u16::from_le_bytes(*detail.first_chunk()?)),
+            2 => Self::Calling,
+            3 => Self::NoXrc,
+            4 => Self::Incompatible(reason()),
+            _ => Self::Because(reason()),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn padded(mut bytes: Vec<u8>, len: usize) -> Vec<u8> {
+        assert!(bytes.len() <= len);
+        bytes.resize(len, 0);
+        bytes
+    }
+
+    #[test]
+    fn a_greeting_survives_padding_and_not_truncation() {
+        let greeting = Greeting {
+            purpose: Purpose::Call,
+            door: 1,
+            link: LinkName {
+                slot: 2,
+                generation: 3,
+            },
+            receive_len: 4,
+            port: 5,
+            srq: 6,
+            target: 7,
+            token: 8,
+            domain: u64::MAX,
+        };
+        let bytes = greeting.to_bytes();
+        assert!((0..bytes.len()).all(|len| Greeting::parse(&bytes[..len]).is_err()));
+        assert_eq!(Greeting::parse(&padded(bytes, 56)), Ok(greeting));
+    }
+
+    #[test]
+    fn another_version_is_refused_with_both_numbers() {
+        let reason = Greeting::parse(b"vb\x09").unwrap_err();
+        assert!(reason.contains("versions 1 and 9"), "{reason}");
+        let refusal = Refusal::Incompatible(reason);
+        assert_eq!(
+            Refusal::parse(&padded(refusal.to_bytes(), 148)),
+            Some(refusal)
+        );
+    }
+
+    #[test]
+    fn refusals_survive_padding() {
+        use Refusal::*;
+        for refusal in [Because("full".into()), Redirect(7000), Calling, NoXrc] {
+            assert_eq!(
+                Refusal::parse(&padded(refusal.to_bytes(), 148)),
+                Some(refusal)
+            );
+        }
+        assert_eq!(Refusal::parse(&[0; 148]), None);
+    }
+}

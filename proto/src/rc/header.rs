@@ -1,0 +1,151 @@
+//! The eight bytes that start every send.
+//!
+//! ```text
+//! byte  0-1   2           3               4        5      6-7
+//!       slot  generation  kind and flags  fetched  freed  limit
+//! ```
+//!
+//! The first three name the link at the receiver. The last three are the sender's running totals,
+//! which wrap: bulk frames that it has read, bulk frames that it has finished with, and sends that
+//! it allows. So any header supersedes all before it. Numbers are little-endian.
+
+/// Bytes in a header.
+pub const HEADER_LEN: usize = 8;
+
+/// What a send holds after its header.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    /// A frame. Costs a credit.
+    Frame = 0,
+    /// A [`Descriptor`] of a frame to fetch. Costs a credit.
+    Bulk = 1,
+    /// A 16-bit count of credits given back. They pay for this send.
+    Surrender = 2,
+    /// Nothing: the header could not wait for a frame. One at a time may be unacknowledged.
+    News = 3,
+    /// News that also asks for unused credits.
+    Recall = 4,
+    /// Nothing: it acknowledges news that no frame has.
+    Ack = 5,
+}
+
+/// One end's name for a link.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct LinkName {
+    /// Its index.
+    pub slot: u16,
+    /// Tells it from the slot's earlier links.
+    pub generation: u8,
+}
+
+/// A header, as one word.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Header(pub(super) u64);
+
+impl Header {
+    const KIND: u32 = 24;
+    /// Flips with each piece of news received.
+    pub(super) const NEWS_SEEN: u64 = 1 << 27;
+    /// The sender has large frames waiting.
+    pub(super) const WANTS_BULK: u64 = 1 << 28;
+    /// The sender has buffers to fetch bulk frames into.
+    pub(super) const TAKES_BULK: u64 = 1 << 29;
+    pub(super) const FETCHED: u32 = 32;
+    pub(super) const FREED: u32 = 40;
+    pub(super) const LIMIT: u32 = 48;
+
+    /// The first header of a link, which allows the one send that a seat is sure of.
+    pub(super) fn first(to: LinkName) -> Self {
+        Self(u64::from(to.slot) | u64::from(to.generation) << 16 | 1 << Self::LIMIT)
+    }
+
+    /// Reads a header.
+    #[inline]
+    pub fn from_bytes(bytes: [u8; HEADER_LEN]) -> Self {
+        Self(u64::from_le_bytes(bytes))
+    }
+
+    /// Writes a header.
+    #[inline]
+    pub fn to_bytes(self) -> [u8; HEADER_LEN] {
+        self.0.to_le_bytes()
+    }
+
+    /// The receiver's name for the link.
+    #[inline]
+    pub fn link(self) -> LinkName {
+        LinkName {
+            slot: self.0 as u16,
+            generation: (self.0 >> 16) as u8,
+        }
+    }
+
+    pub(super) fn kind(self) -> Option<Kind> {
+        use Kind::*;
+        let kinds = [Frame, Bulk, Surrender, News, Recall, Ack];
+        kinds.get((self.0 >> Self::KIND) as usize & 7).copied()
+    }
+
+    #[inline]
+    pub(super) fn with_kind(self, kind: Kind) -> Self {
+        Self(self.0 & !(7 << Self::KIND) | (kind as u64) << Self::KIND)
+    }
+
+    #[inline]
+    pub(super) fn has(self, flag: u64) -> bool {
+        self.0 & flag != 0
+    }
+
+    #[inline]
+    pub(super) fn limit(self) -> u16 {
+        (self.0 >> Self::LIMIT) as u16
+    }
+
+    #[inline]
+    pub(super) fn total(self, field: u32) -> u8 {
+        (self.0 >> field) as u8
+    }
+
+    pub(super) fn count_one(&mut self, field: u32) {
+        let total = self.total(field).wrapping_add(1);
+        self.0 = self.0 & !(0xff << field) | u64::from(total) << field;
+    }
+
+    /// Whether the two agree in everything but the limit.
+    #[inline]
+    pub(super) fn is_like(self, other: Self) -> bool {
+        (self.0 ^ other.0) << (64 - Self::LIMIT) == 0
+    }
+}
+
+/// Where a bulk frame waits in its sender's memory.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Descriptor {
+    /// The first byte's address.
+    pub address: u64,
+    /// The key that allows reading it.
+    pub key: u32,
+    /// The frame's length.
+    pub len: u32,
+}
+
+impl Descriptor {
+    /// Bytes in a descriptor.
+    pub const LEN: usize = 16;
+
+    /// Reads one from a body of exactly its length.
+    pub fn parse(body: &[u8]) -> Option<Self> {
+        let bits = u128::from_le_bytes(body.try_into().ok()?);
+        Some(Self {
+            address: bits as u64,
+            key: (bits >> 64) as u32,
+            len: (bits >> 96) as u32,
+        })
+    }
+
+    /// Writes it.
+    pub fn to_bytes(self) -> [u8; Self::LEN] {
+        (u128::from(self.address) | u128::from(self.key) << 64 | u128::from(self.len) << 96)
+            .to_le_bytes()
+    }
+}
