@@ -121,7 +121,8 @@ impl Cursor {
         if self.sent > 0 {
             let (written, done) = self.write_part(log, &mut frame[len..]);
             len += written;
-            if !done || self.at.position < log.tail().position {
+            // A peer that lacks an earlier part cannot count this message, so it needs a new position.
+            if !done || self.numbers_every_frame || self.at.position < log.tail().position {
                 return len;
             }
         }

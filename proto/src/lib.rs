@@ -13,4 +13,5 @@ pub mod log;
 pub mod pending;
 pub mod rc;
 pub mod record;
+pub mod repair;
 pub mod topic;

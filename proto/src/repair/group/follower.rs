@@ -1,0 +1,413 @@
+//! A receiver's end of one stream.
+
+use std::collections::VecDeque;
+
+use super::CATALOGUE_BURST;
+use super::audience::Entry;
+use super::outline::first_whole_message;
+use crate::repair::inbox::{Inbox, Patience};
+use crate::repair::packet::{Draft, Header, Heartbeat, Kind, Packet, Status};
+use crate::repair::timers::{Checks, Doubling, QUIET_MAX, RoundTrip, Silence, TAIL_WAIT};
+use crate::repair::{MICROSECOND, MILLISECOND, NEVER, Nanos, Stats, Wire};
+
+/// The pause before the first report is repeated. Until one arrives the sender does not count us.
+const REPORT_AGAIN: Nanos = 10 * MILLISECOND;
+/// For each member, how long the group takes to answer when all are asked at once.
+const ANSWER_SPACING: Nanos = 5 * MICROSECOND;
+
+/// What a [`Follower`] is made from.
+#[derive(Debug, Clone, Copy)]
+pub struct FollowerConfig {
+    /// A random id, new for each follower.
+    pub member: u64,
+    /// How many frames it holds, in order or not: a power of two.
+    pub window: u64,
+    /// How many packets can wait in the port.
+    pub depth: u64,
+    /// How long a missing packet may be merely late.
+    pub reorder: Nanos,
+    /// How long the sender may be silent, or leave a request unanswered.
+    pub liveness: Nanos,
+}
+
+/// Why a stream is no longer followed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Parting {
+    /// The sender closed it.
+    Closed,
+    /// Nothing came for the liveness time.
+    Silent,
+    /// The sender is heard, but for that long would not send its topics' names.
+    Unanswered,
+}
+
+/// What a follower hands over: one `Start`, frames, and at last `Parted`.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Step<T> {
+    /// The number of the first message that is owed.
+    Start(u64),
+    /// A frame. The window is shorter by it until [`Follower::release`].
+    Frame(T),
+    /// A repair was asked for in vain for the liveness time, and is given up.
+    GaveUp,
+    /// Nothing more will come.
+    Parted(Parting),
+}
+
+#[derive(Debug)]
+struct Stored<T> {
+    frame: T,
+    /// How many bindings there are up to the frame's end.
+    catalogue_len: u32,
+    first_message: u64,
+}
+
+/// Puts one stream in order. Frames are stored as `T`.
+///
+/// After `receive` or `transmit`, take what `pop` has, then call `transmit` when it is `due`.
+#[derive(Debug)]
+pub struct Follower<T> {
+    config: FollowerConfig,
+    header: Header,
+    inbox: Inbox<Stored<T>>,
+    /// The latest, with its times kept within reason.
+    heartbeat: Heartbeat,
+    entry: Option<Entry>,
+    /// Whether the last frame handed over was the one before the inbox's next.
+    is_continuous: bool,
+    /// How many bindings have been handed over or wait in `pages`.
+    catalogue_len: u32,
+    pages: VecDeque<T>,
+    /// Runs while the next frame waits for bindings.
+    fetch: Doubling,
+    pages_since_fetch: usize,
+    unanswered: Silence,
+    report: Doubling,
+    answer_due: Nanos,
+    promised: u64,
+    checks: Checks,
+    silence: Silence,
+    has_given_up: bool,
+    farewell: Option<Stored<T>>,
+    parting: Option<Parting>,
+    rng: fastrand::Rng,
+    stats: Stats,
+}
+
+impl<T> Follower<T> {
+    /// Follows the stream of a heartbeat that was admitted. Give that packet to `receive` next.
+    pub fn new(
+        now: Nanos,
+        config: FollowerConfig,
+        header: &Header,
+        heartbeat: Heartbeat,
+        entry: Entry,
+    ) -> Self {
+        let mut rng = fastrand::Rng::with_seed(config.member);
+        Self {
+            config,
+            header: Header::new(Kind::Status, header.channel, header.stream),
+            inbox: Inbox::new(
+                config.window,
+                config.depth.div_ceil(2),
+                heartbeat.first,
+                entry.packet,
+                rng.u64(..),
+            ),
+            heartbeat,
+            entry: Some(entry),
+            is_continuous: entry.packet == 0,
+            catalogue_len: 0,
+            pages: VecDeque::new(),
+            fetch: Doubling::STOPPED,
+            pages_since_fetch: 0,
+            unanswered: Silence::default(),
+            report: Doubling::starting(REPORT_AGAIN / 2),
+            answer_due: NEVER,
+            promised: 0,
+            checks: Checks::new(now, config.liveness),
+            silence: Silence::default(),
+            has_given_up: false,
+            farewell: None,
+            parting: None,
+            rng,
+            stats: Stats::default(),
+        }
+    }
+
+    /// Takes a packet of this stream. `store` is called for a frame that is to be kept.
+    #[inline]
+    pub fn receive(
+        &mut self,
+        now: Nanos,
+        packet: &Packet<'_>,
+        store: impl FnOnce(&[u8]) -> Option<T>,
+    ) {
+        if self.parting.is_some() {
+            return;
+        }
+        self.stats.received += 1;
+        self.silence.heard();
+        let (header, body) = (&packet.header, packet.body);
+        let store = || {
+            let (catalogue_len, first_message) = (header.extra, first_whole_message(body));
+            Some(Stored {
+                frame: store(body)?,
+                catalogue_len,
+                first_message,
+            })
+        };
+        match header.kind {
+            Kind::Data => self.inbox.on_data(now, header, &mut self.stats, store),
+            Kind::Heartbeat => self.on_heartbeat(now, packet),
+            Kind::Catalogue if self.is_next_page(header) => {
+                let Some(page) = store() else { return };
+                self.catalogue_len = page.catalogue_len;
+                self.pages.push_back(page.frame);
+                self.unanswered.heard();
+                self.pages_since_fetch += 1;
+                if self.pages_since_fetch == CATALOGUE_BURST {
+                    self.fetch = Doubling::starting(self.answer_time());
+                }
+            }
+            Kind::Farewell => {
+                self.inbox.on_progress(now, header);
+                self.farewell = store();
+                self.part(Parting::Closed);
+            }
+            _ => {}
+        }
+    }
+
+    /// Whether it extends what we have. Some of it may have come in frames since we asked.
+    fn is_next_page(&self, header: &Header) -> bool {
+        self.fetch.due != NEVER
+            && (header.sequence..header.extra.into()).contains(&self.catalogue_len.into())
+    }
+
+    fn on_heartbeat(&mut self, now: Nanos, packet: &Packet<'_>) {
+        let Some(heartbeat) = Heartbeat::parse(packet.body) else {
+            return;
+        };
+        self.heartbeat = Heartbeat {
+            members: heartbeat.members.min(1 << 16),
+            round_trip: heartbeat.round_trip.min(RoundTrip::MAX),
+            report_every: heartbeat
+                .report_every
+                .clamp(MILLISECOND, 60_000 * MILLISECOND),
+            ..heartbeat
+        };
+        self.inbox.on_progress(now, &packet.header);
+        let oldest = self.inbox.count_of(heartbeat.oldest).unwrap_or(0);
+        if self.inbox.first_wanted() < oldest {
+            // Going on from the oldest, a receiver that is far behind would be overtaken again.
+            let near_live = self.inbox.known().saturating_sub(self.config.window / 2);
+            self.inbox.abandon(if heartbeat.is_gated {
+                oldest
+            } else {
+                oldest.max(near_live)
+            });
+        }
+        if heartbeat.wants_answer {
+            let spread = self.heartbeat.members.saturating_sub(16) * ANSWER_SPACING;
+            self.answer_due = self.answer_due.min(now + self.rng.u64(0..=spread));
+        }
+    }
+
+    fn part(&mut self, parting: Parting) {
+        self.parting = Some(parting);
+        // A silent sender may come back, and can then still repair what is missing.
+        if parting == Parting::Closed {
+            self.inbox.abandon(u64::MAX);
+        }
+    }
+
+    /// The next thing to hand over. After `Parted`, do not ask again.
+    #[inline]
+    pub fn pop(&mut self) -> Option<Step<T>> {
+        let is_usual = self.is_continuous && self.entry.is_none() && self.pages.is_empty();
+        if is_usual && let Some(stored) = self.inbox.pop() {
+            self.catalogue_len = self.catalogue_len.max(stored.catalogue_len);
+            return Some(Step::Frame(stored.frame));
+        }
+        self.pop_unusual()
+    }
+
+    fn pop_unusual(&mut self) -> Option<Step<T>> {
+        let front = self
+            .inbox
+            .front()
+            .map(|stored| (stored.catalogue_len, stored.first_message));
+        self.is_continuous &= !self.inbox.take_skipped();
+        if let Some(entry) = self.entry {
+            let last = self.farewell.as_ref().map(|stored| stored.first_message);
+            let Some(message) = entry.message.or(front.map(|(_, first)| first)).or(last) else {
+                return self.parting.map(Step::Parted);
+            };
+            self.entry = None;
+            return Some(Step::Start(message));
+        }
+        if let Some(page) = self.pages.pop_front() {
+            self.inbox.lend();
+            return Some(Step::Frame(page));
+        }
+        match front {
+            Some((needed, _)) if needed <= self.catalogue_len => {
+                (self.is_continuous, self.fetch) = (true, Doubling::STOPPED);
+                return self.inbox.pop().map(|stored| Step::Frame(stored.frame));
+            }
+            Some(_) if self.fetch.due == NEVER => {
+                self.fetch = Doubling::starting(self.answer_time());
+                self.unanswered.heard();
+            }
+            _ => {}
+        }
+        if std::mem::take(&mut self.has_given_up) {
+            return Some(Step::GaveUp);
+        }
+        let parting = self.parting?;
+        // It accounts for whatever could not be handed over. If all was, it says nothing new.
+        if !self.is_continuous
+            && let Some(farewell) = self.farewell.take()
+        {
+            self.inbox.lend();
+            return Some(Step::Frame(farewell.frame));
+        }
+        Some(Step::Parted(parting))
+    }
+
+    fn answer_time(&self) -> Nanos {
+        self.heartbeat.round_trip + TAIL_WAIT
+    }
+
+    /// Says that a popped frame has been used.
+    #[inline]
+    pub fn release(&mut self) {
+        self.inbox.release();
+    }
+
+    /// How far a gated sender may go without overrunning the window or the port.
+    #[inline]
+    fn limit(&self) -> u64 {
+        self.inbox
+            .limit()
+            .min(self.inbox.known() + self.config.depth)
+    }
+
+    #[inline]
+    fn owes_progress(&self) -> bool {
+        self.heartbeat.is_gated
+            && self.limit() >= self.promised + self.config.window.min(self.config.depth).div_ceil(4)
+    }
+
+    /// Runs the timers, and sends the requests and reports that are due. `wire` leads to the sender.
+    pub fn transmit(&mut self, now: Nanos, wire: &mut impl Wire) {
+        if self.parting.is_some() {
+            return;
+        }
+        let Heartbeat {
+            members,
+            round_trip,
+            report_every,
+            ..
+        } = self.heartbeat;
+        if now >= self.inbox.due() {
+            let patience = Patience {
+                reorder: self.config.reorder,
+                round_trip,
+                members,
+            };
+            self.inbox.ask(
+                now,
+                patience,
+                self.header.with(Kind::Nak, 0, now),
+                &mut self.stats,
+                wire,
+            );
+        }
+        if self.fetch.poll(now, QUIET_MAX) {
+            let header = Header {
+                extra: self.catalogue_len,
+                ..self.header.with(Kind::Fetch, 0, now)
+            };
+            self.stats.send(wire, Draft::new(header).bytes());
+            self.pages_since_fetch = 0;
+        }
+        if self.report.poll(now, report_every) || now >= self.answer_due || self.owes_progress() {
+            self.send_status(now, false, wire);
+        }
+        if let Some(time) = self.checks.poll(now) {
+            self.check(time);
+        }
+    }
+
+    fn check(&mut self, time: Nanos) {
+        let liveness = self.config.liveness;
+        if self.silence.check(time) >= liveness {
+            self.part(Parting::Silent);
+        } else if self.silence.length > 0 {
+            // It cannot be expected to answer.
+        } else if self.fetch.due != NEVER && self.unanswered.check(time) >= liveness {
+            self.part(Parting::Unanswered);
+        } else if let Some(end) = self.inbox.stuck_for(liveness) {
+            self.inbox.abandon(end);
+            self.has_given_up = true;
+        }
+    }
+
+    fn send_status(&mut self, now: Nanos, is_leaving: bool, wire: &mut impl Wire) {
+        (self.promised, self.answer_due) = (self.limit(), NEVER);
+        let status = Status {
+            member: self.config.member,
+            is_leaving,
+            ..self.inbox.status(now, self.promised)
+        };
+        self.stats.send(
+            wire,
+            status.draft(self.header.with(Kind::Status, 0, now)).bytes(),
+        );
+    }
+
+    /// When `transmit` next has work.
+    #[inline]
+    pub fn due(&self) -> Nanos {
+        if self.parting.is_some() {
+            return NEVER;
+        }
+        let report = if self.owes_progress() {
+            0
+        } else {
+            self.report.due.min(self.answer_due)
+        };
+        report
+            .min(self.inbox.due())
+            .min(self.fetch.due)
+            .min(self.checks.due)
+    }
+
+    /// Tells the sender that we are going, three times over since nobody will repeat it.
+    pub fn leave(&mut self, now: Nanos, wire: &mut impl Wire) {
+        if self.parting.replace(Parting::Closed) != Some(Parting::Closed) {
+            for _ in 0..3 {
+                self.send_status(now, true, wire);
+            }
+        }
+    }
+
+    /// The packet at which to resume, for [`Audience::part`](super::Audience::part).
+    pub fn next_packet(&self) -> u64 {
+        self.inbox.next()
+    }
+
+    /// The totals so far.
+    #[inline]
+    pub fn stats(&self) -> &Stats {
+        &self.stats
+    }
+
+    /// The frames that were stored and never popped.
+    pub fn into_held(self) -> impl Iterator<Item = T> {
+        let stored = self.inbox.into_held().chain(self.farewell);
+        stored.map(|stored| stored.frame).chain(self.pages)
+    }
+}

@@ -1,0 +1,21 @@
+//! One stream to any number of receivers.
+//!
+//! The [`Sender`] multicasts frames, repairs and heartbeats. A receiver's [`Audience`] decides where
+//! it enters each stream that it hears, and a [`Follower`] then puts that stream in order. Receivers
+//! speak only to the sender, by unicast.
+//!
+//! Every frame starts with a position record, so whoever decodes them counts lost messages exactly.
+
+mod audience;
+mod follower;
+mod members;
+mod outline;
+mod sender;
+
+pub use audience::{Audience, Entry};
+pub use follower::{Follower, FollowerConfig, Parting, Step};
+pub use members::Membership;
+pub use sender::{Sender, SenderConfig};
+
+/// Catalogue packets sent for one `Fetch`.
+const CATALOGUE_BURST: usize = 16;

@@ -1,0 +1,108 @@
+//! What a sender remembers of all its frames, for receivers that missed some.
+
+use crate::record::{self, Kind, Record};
+
+/// The stream's topic bindings, in the order sent, and how far it has got.
+#[derive(Debug)]
+pub struct Outline {
+    /// The *catalogue*: every bind record, and where each starts. The last start is the end.
+    bindings: Vec<u8>,
+    starts: Vec<u32>,
+    /// The first message that is not wholly sent.
+    next_message: u64,
+    /// Its length, if part of it is.
+    open_len: Option<usize>,
+    has_ended: bool,
+}
+
+impl Outline {
+    pub fn new(first_message: u64) -> Self {
+        Self {
+            bindings: Vec::new(),
+            starts: vec![0],
+            next_message: first_message,
+            open_len: None,
+            has_ended: false,
+        }
+    }
+
+    /// Takes note of a frame of our own.
+    #[inline]
+    pub fn read(&mut self, mut frame: &[u8]) {
+        let mut rest = frame;
+        while let Ok(record) = record::read(&mut rest) {
+            match record.kind {
+                Kind::MESSAGE => self.next_message = self.next_message.wrapping_add(1),
+                _ => self.read_other(record, &frame[..frame.len() - rest.len()]),
+            }
+            frame = rest;
+        }
+    }
+
+    fn read_other(&mut self, record: Record<'_>, bytes: &[u8]) {
+        let number = record::split_number(record.body).map_or(0, |(number, _)| number);
+        match record.kind {
+            Kind::POSITION if number != self.next_message => {
+                (self.next_message, self.open_len) = (number, None)
+            }
+            Kind::BEGIN => self.open_len = Some(number as u32 as usize),
+            Kind::PART if self.open_len == Some(record.tag as usize + record.body.len()) => {
+                (self.next_message, self.open_len) = (self.next_message.wrapping_add(1), None);
+            }
+            Kind::BIND => {
+                self.bindings.extend_from_slice(bytes);
+                self.starts.push(self.bindings.len() as u32);
+            }
+            Kind::END => self.has_ended = true,
+            _ => {}
+        }
+    }
+
+    /// How many bindings there are.
+    #[inline]
+    pub fn catalogue_len(&self) -> u32 {
+        self.starts.len() as u32 - 1
+    }
+
+    /// As many bindings from `first` on as fit in `len_max` bytes, and the index after them.
+    pub fn page(&self, first: u32, len_max: usize) -> Option<(&[u8], u32)> {
+        let (start, ends) = self.starts.get(first as usize..)?.split_first()?;
+        let count = ends.partition_point(|end| (end - start) as usize <= len_max);
+        let end = *ends[..count].last()?;
+        Some((
+            &self.bindings[*start as usize..end as usize],
+            first + count as u32,
+        ))
+    }
+
+    /// The first message of which nothing is sent.
+    pub fn live_message(&self) -> u64 {
+        self.next_message
+            .wrapping_add(self.open_len.is_some().into())
+    }
+
+    /// Writes a frame that accounts for everything sent, and returns its length.
+    pub fn summarise(&self, frame: &mut [u8; 24]) -> usize {
+        let len = record::write(
+            frame,
+            Kind::POSITION,
+            0,
+            &self.live_message().to_le_bytes(),
+            &[],
+        );
+        len + if self.has_ended {
+            record::write(&mut frame[len..], Kind::END, 0, &[], &[])
+        } else {
+            0
+        }
+    }
+}
+
+/// The first message that begins in `frame` or later.
+pub fn first_whole_message(mut frame: &[u8]) -> u64 {
+    let position = record::read(&mut frame).and_then(|first| record::split_number(first.body));
+    let is_part_way = record::read(&mut frame).is_ok_and(|second| second.kind == Kind::PART);
+    position
+        .map_or(0, |(number, _)| number)
+        .wrapping_add(is_part_way.into())
+}

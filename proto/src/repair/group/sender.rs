@@ -1,0 +1,317 @@
+//! The publisher's end of a group.
+
+use super::CATALOGUE_BURST;
+use super::members::{Members, Membership};
+use super::outline::{Outline, first_whole_message};
+use crate::repair::history::History;
+use crate::repair::outbox::Outbox;
+use crate::repair::packet::{Draft, HEADER_LEN, Header, Heartbeat, Kind, MTU_MAX, Packet, Status};
+use crate::repair::timers::{Checks, Doubling, QUIET_MAX, RoundTrip, TAIL_WAIT};
+use crate::repair::{MILLISECOND, Nanos, Stats, Wire};
+
+/// The longest time without a heartbeat while data flows. Newcomers enter at one.
+const BEACON_MAX: Nanos = 10 * MILLISECOND;
+/// How often the receivers of a small group report. In a large one each reports less often.
+const REPORT_EVERY: Nanos = 250 * MILLISECOND;
+/// How long a closing sender that follows nobody waits for a silent receiver.
+const SILENT_AT_CLOSE: Nanos = 2_000 * MILLISECOND;
+/// Repairs that may be queued. A receiver asks again for any that did not fit.
+const REPAIRS_MAX: usize = 8192;
+
+/// What a [`Sender`] is made from.
+#[derive(Debug, Clone, Copy)]
+pub struct SenderConfig {
+    /// The group's tag.
+    pub channel: u32,
+    /// The stream's random id.
+    pub stream: u64,
+    /// The number of its first packet.
+    pub first: u64,
+    /// The number of its first message.
+    pub first_message: u64,
+    /// The longest packet.
+    pub mtu: usize,
+    /// Bytes of sent packets to keep.
+    pub history: usize,
+    /// Bytes a second of new data, or 0 for no limit.
+    pub pace: u64,
+    /// Whether to wait for the slowest live receiver.
+    pub is_gated: bool,
+    /// How long a silent receiver stays a member.
+    pub liveness: Nanos,
+    /// How long the stream must have lasted to count as drained: receivers need time to be heard.
+    pub grace: Nanos,
+}
+
+/// Sends one stream to a group, and repairs it.
+#[derive(Debug)]
+pub struct Sender {
+    config: SenderConfig,
+    header: Header,
+    began: Nanos,
+    outbox: Outbox,
+    outline: Outline,
+    members: Members,
+    round_trip: RoundTrip,
+    heartbeat: Doubling,
+    heartbeat_at: Nanos,
+    /// The size of the group that the last heartbeat gave.
+    members_told: u64,
+    is_blocked: bool,
+    is_draining: bool,
+    checks: Checks,
+    stats: Stats,
+}
+
+impl Sender {
+    /// Begins a stream. Its first heartbeat is due at once.
+    pub fn new(now: Nanos, mut config: SenderConfig) -> Self {
+        config.mtu = config.mtu.min(MTU_MAX) & !7;
+        let history = History::new(config.history, config.mtu);
+        Self {
+            config,
+            header: Header::new(Kind::Data, config.channel, config.stream),
+            began: now,
+            outbox: Outbox::new(history, config.first, REPAIRS_MAX, config.pace),
+            outline: Outline::new(config.first_message),
+            members: Members::default(),
+            round_trip: RoundTrip::UNKNOWN,
+            heartbeat: Doubling::starting(TAIL_WAIT),
+            heartbeat_at: now,
+            members_told: 0,
+            is_blocked: false,
+            is_draining: false,
+            checks: Checks::new(now, config.liveness),
+            stats: Stats::default(),
+        }
+    }
+
+    /// The longest frame.
+    #[inline]
+    pub fn frame_len_max(&self) -> usize {
+        self.config.mtu - HEADER_LEN
+    }
+
+    /// The place for the next frame, unless the wire, the pace or a followed receiver forbids it.
+    #[inline]
+    pub fn claim(&mut self) -> Option<&mut [u8]> {
+        if self.outbox.is_backed_up() {
+            return None;
+        }
+        let is_blocked = !(self.make_room() || self.members.refresh() && self.make_room());
+        if is_blocked && !self.is_blocked {
+            self.hasten_heartbeat();
+        }
+        self.is_blocked = is_blocked;
+        (!is_blocked).then(|| self.outbox.vacancy())
+    }
+
+    #[inline]
+    fn make_room(&mut self) -> bool {
+        let (keep_from, limit) = if self.config.is_gated {
+            self.members.slowest()
+        } else {
+            (u64::MAX, u64::MAX)
+        };
+        self.outbox.committed() < limit && self.outbox.make_room(keep_from)
+    }
+
+    /// Queues the first `len` bytes of the claim: whole records, of which the first is a position.
+    #[inline]
+    pub fn commit(&mut self, len: usize) {
+        self.outline.read(&self.outbox.vacancy()[..len]);
+        self.outbox.commit(len, self.outline.catalogue_len());
+    }
+
+    /// Takes a NAK or a report that bears this stream's id.
+    pub fn receive(&mut self, now: Nanos, packet: &Packet<'_>) -> Option<Membership> {
+        self.stats.received += 1;
+        match packet.header.kind {
+            Kind::Status => return self.on_status(now, Status::parse(packet.body)?),
+            Kind::Nak => {
+                self.stats.naks_received += 1;
+                // The heartbeat says what is gone, or proves that the last repair was lost.
+                if !self.outbox.on_nak(now, packet) {
+                    self.hasten_heartbeat();
+                }
+            }
+            _ => {}
+        }
+        None
+    }
+
+    fn on_status(&mut self, now: Nanos, status: Status) -> Option<Membership> {
+        let received = self
+            .outbox
+            .count_of(status.received)?
+            .min(self.outbox.committed());
+        let limit = self.outbox.count_of(status.limit)?;
+        if let Some(echo) = status.echo {
+            self.round_trip.sample(now, echo);
+        }
+        let change = self
+            .members
+            .report(status.member, received, limit, status.is_leaving);
+        // Receivers spread their NAKs by the size that they were told.
+        if self.members.count() >= (2 * self.members_told).max(8) {
+            self.hasten_heartbeat();
+        }
+        change
+    }
+
+    fn hasten_heartbeat(&mut self) {
+        let soon = Doubling::new(self.heartbeat_at, self.round_trip.get().max(TAIL_WAIT));
+        if soon.due < self.heartbeat.due {
+            self.heartbeat = soon;
+        }
+    }
+
+    /// Answers a `Fetch`. `wire` leads to the receiver that sent it.
+    #[cold]
+    pub fn send_catalogue(&mut self, fetch: &Packet<'_>, wire: &mut impl Wire) {
+        let (mut packet, mut first) = ([0; MTU_MAX], fetch.header.extra);
+        self.stats.received += 1;
+        for _ in 0..CATALOGUE_BURST {
+            let Some((page, end)) = self.outline.page(first, self.frame_len_max()) else {
+                return;
+            };
+            let (kind, channel) = (Kind::Catalogue, fetch.header.channel);
+            Header {
+                kind,
+                channel,
+                sequence: first.into(),
+                extra: end,
+                ..self.header
+            }
+            .write(&mut packet);
+            packet[HEADER_LEN..][..page.len()].copy_from_slice(page);
+            self.stats
+                .send(wire, &mut packet[..HEADER_LEN + page.len()]);
+            first = end;
+        }
+    }
+
+    /// Sends the frames, repairs and heartbeat that are due. `wire` leads to the group.
+    #[inline]
+    pub fn transmit(&mut self, now: Nanos, wire: &mut impl Wire) {
+        // First, so that a receiver knows the stream before it sees data.
+        if self.stats.sent == 0 && self.heartbeat.poll(now, QUIET_MAX) {
+            self.send_heartbeat(now, wire);
+        }
+        if self
+            .outbox
+            .transmit(now, self.header, &mut self.stats, wire)
+        {
+            self.heartbeat = Doubling::new(now, TAIL_WAIT);
+            // Often at the start, where a receiver that missed the first has the most to lose.
+            if now - self.heartbeat_at
+                >= (self.heartbeat_at - self.began).clamp(TAIL_WAIT, BEACON_MAX)
+            {
+                self.send_heartbeat(now, wire);
+            }
+        } else if self
+            .heartbeat
+            .poll(now, QUIET_MAX.min(self.config.liveness / 8))
+        {
+            self.send_heartbeat(now, wire);
+        }
+    }
+
+    #[cold]
+    fn send_heartbeat(&mut self, now: Nanos, wire: &mut impl Wire) {
+        let (outbox, members) = (&self.outbox, self.members.count());
+        let heartbeat = Heartbeat {
+            first: self.config.first,
+            oldest: outbox.to_wire(outbox.oldest()),
+            live: outbox.to_wire(outbox.committed()),
+            first_message: self.config.first_message,
+            live_message: self.outline.live_message(),
+            age: now - self.began,
+            mtu: self.config.mtu as u64,
+            members,
+            round_trip: self.round_trip.get(),
+            report_every: REPORT_EVERY
+                .max(members * MILLISECOND)
+                .min(self.config.liveness / 8),
+            is_gated: self.config.is_gated,
+            wants_answer: self.is_blocked || self.is_draining,
+        };
+        let header = self
+            .header
+            .with(Kind::Heartbeat, outbox.to_wire(outbox.sent()), now);
+        self.stats.send(wire, heartbeat.draft(header).bytes());
+        (self.heartbeat_at, self.members_told) = (now, members);
+    }
+
+    /// Drops the receivers that have been silent for too long.
+    #[inline]
+    pub fn check_members(&mut self, now: Nanos, changed: impl FnMut(Membership)) {
+        if let Some(time) = self.checks.poll(now) {
+            self.members.check(time, self.config.liveness, changed);
+        }
+    }
+
+    /// When `transmit` or `check_members` next has work.
+    #[inline]
+    pub fn due(&self) -> Nanos {
+        self.outbox
+            .due()
+            .min(self.heartbeat.due)
+            .min(self.checks.due)
+    }
+
+    /// Whether every receiver worth waiting for has every frame. While not, they are asked.
+    pub fn is_drained(&mut self, now: Nanos) -> bool {
+        let patience = if self.config.is_gated {
+            self.config.liveness
+        } else {
+            SILENT_AT_CLOSE
+        };
+        let committed = self.outbox.committed();
+        let all_have =
+            self.outbox.sent() == committed && self.members.all_have(committed, patience);
+        if !all_have && !self.is_draining {
+            self.hasten_heartbeat();
+        }
+        self.is_draining = !all_have;
+        all_have && now - self.began >= self.config.grace
+    }
+
+    /// Tells the group how the stream ended, three times over since nobody will repeat it.
+    pub fn close(&mut self, now: Nanos, wire: &mut impl Wire) {
+        let mut summary = [0; 24];
+        let len = self.outline.summarise(&mut summary);
+        let header = self.header.with(
+            Kind::Farewell,
+            self.outbox.to_wire(self.outbox.committed()),
+            now,
+        );
+        for _ in 0..3 {
+            self.stats
+                .send(wire, Draft::new(header).push(&summary[..len]).bytes());
+        }
+    }
+
+    /// How many receivers it knows.
+    pub fn members(&self) -> u64 {
+        self.members.count()
+    }
+
+    /// How many messages a receiver had yet to get when it last reported. For one that is further
+    /// behind than the history reaches, only those in the history count.
+    pub fn lag_of(&mut self, member: u64) -> u64 {
+        let needed = self
+            .members
+            .received_by(member)
+            .unwrap_or(u64::MAX)
+            .max(self.outbox.oldest());
+        let first = self.outbox.frame(needed).map(first_whole_message);
+        first.map_or(0, |first| self.outline.live_message().wrapping_sub(first))
+    }
+
+    /// The totals so far.
+    #[inline]
+    pub fn stats(&self) -> &Stats {
+        &self.stats
+    }
+}
