@@ -1,0 +1,182 @@
+//! Publishers and receivers on one group.
+
+mod publisher;
+mod receiver;
+
+use fastrand::Rng;
+use verbus_proto::repair::{MICROSECOND, MILLISECOND, Nanos};
+
+use self::publisher::Publisher;
+use self::receiver::Receiver;
+use crate::Outcome;
+use crate::network::{Network, Weather};
+use crate::traffic::Script;
+
+const LIVENESS: Nanos = 40 * MILLISECOND;
+/// How long faults last, and for about how long a stream publishes.
+const STORM: Nanos = 100 * MILLISECOND;
+
+/// One run's settings.
+#[derive(Debug, Clone, Copy)]
+pub struct Setup {
+    /// Decides everything else.
+    pub seed: u64,
+    /// How many streams there are at a time.
+    pub publishers: usize,
+    /// How many hosts listen.
+    pub receivers: usize,
+    /// Messages in each stream.
+    pub messages: u64,
+    /// What happens to each copy of a packet.
+    pub weather: Weather,
+    /// The chance that a data packet is lost in front of every receiver.
+    pub shared_loss: f64,
+    /// Whether hosts pause, are cut off and restart, and applications stall.
+    pub has_outages: bool,
+    /// Whether publishers follow the slowest receiver.
+    pub is_gated: bool,
+    /// Whether every packet takes two paths, of which one is cut half-way through.
+    pub has_two_paths: bool,
+    /// Bytes that a publisher keeps.
+    pub history: usize,
+    /// Frames that a receiver holds.
+    pub window: u64,
+    /// How long a receiver takes a missing packet for merely late.
+    pub reorder: Nanos,
+}
+
+impl Setup {
+    /// One publisher on a network that does nothing wrong.
+    pub fn calm(seed: u64, receivers: usize) -> Self {
+        Self {
+            seed,
+            publishers: 1,
+            receivers,
+            messages: 600,
+            weather: Weather {
+                delay: 10 * MICROSECOND,
+                ..Weather::default()
+            },
+            shared_loss: 0.0,
+            has_outages: false,
+            is_gated: false,
+            has_two_paths: false,
+            history: 1 << 20,
+            window: 256,
+            reorder: 0,
+        }
+    }
+
+    /// Every kind of fault, with buffers small enough to overflow.
+    pub fn stormy(seed: u64, receivers: usize) -> Self {
+        let mut rng = Rng::with_seed(!seed);
+        Self {
+            publishers: rng.usize(1..=if receivers < 100 { 3 } else { 1 }),
+            messages: rng.u64(200..800),
+            weather: Weather::random(&mut rng),
+            shared_loss: rng.f64() * 0.05,
+            has_outages: true,
+            is_gated: rng.bool(),
+            history: 8 << 10 << rng.u8(..5),
+            window: 4 << rng.u8(..5),
+            ..Self::calm(seed, receivers)
+        }
+    }
+
+    /// Packets are lost in front of every receiver, and also repeated and reordered.
+    pub fn shared_loss(seed: u64, receivers: usize) -> Self {
+        let calm = Self::calm(seed, receivers);
+        let jitter = 10 * MICROSECOND;
+        let weather = Weather {
+            jitter,
+            duplication: 0.02,
+            ..calm.weather
+        };
+        Self {
+            weather,
+            shared_loss: 0.05,
+            reorder: jitter,
+            ..calm
+        }
+    }
+
+    fn receiving_hosts(&self) -> std::ops::Range<usize> {
+        self.publishers..self.publishers + self.receivers
+    }
+}
+
+/// What every host can see of the run.
+struct World {
+    setup: Setup,
+    network: Network,
+    /// Every stream that has begun, and when. A stream's id is its place here.
+    streams: Vec<(Script, Nanos)>,
+    outcome: Outcome,
+}
+
+/// Runs until every publisher has ended its last stream and every receiver has seen that.
+pub fn run(setup: Setup) -> Outcome {
+    let hosts = setup.receiving_hosts().end;
+    // A publisher's port must hold a report from everyone.
+    let depth = 64.max(2 * setup.receivers);
+    let network = Network::new(
+        Rng::with_seed(setup.seed),
+        hosts,
+        depth,
+        setup.weather,
+        STORM,
+    );
+    let mut world = World {
+        setup,
+        network,
+        streams: Vec::new(),
+        outcome: Outcome::default(),
+    };
+    let mut receivers: Vec<_> = setup
+        .receiving_hosts()
+        .map(|host| Receiver::new(&mut world, host))
+        .collect();
+    let mut publishers: Vec<_> = (0..setup.publishers)
+        .map(|host| Publisher::new(&mut world, host))
+        .collect();
+    let mut next_outage = world.network.now;
+    while !(publishers.iter().all(Publisher::has_closed) && receivers.iter().all(Receiver::is_idle))
+    {
+        let host = world.network.next_turn();
+        match host.checked_sub(setup.publishers) {
+            None => publishers[host].turn(&mut world),
+            Some(index) => receivers[index].turn(&mut world),
+        }
+        if setup.has_outages && world.network.is_stormy() && world.network.now >= next_outage {
+            next_outage += world.network.rng.u64(..=STORM / hosts.min(100) as u64);
+            strike(&mut world, &mut publishers, &mut receivers);
+        }
+    }
+    let last_streams: Vec<_> = publishers.iter().map(Publisher::stream).collect();
+    for receiver in &mut receivers {
+        receiver.check_complete(&last_streams);
+        receiver.restart(&mut world);
+    }
+    publishers
+        .iter()
+        .for_each(|publisher| publisher.count(&mut world.outcome));
+    world.outcome
+}
+
+/// Restarts, pauses or cuts off one host.
+fn strike(world: &mut World, publishers: &mut [Publisher], receivers: &mut [Receiver]) {
+    let rng = &mut world.network.rng;
+    let host = match rng.usize(..publishers.len() + receivers.len().min(30)) {
+        host if host < publishers.len() => host,
+        _ => rng.usize(world.setup.receiving_hosts()),
+    };
+    match (rng.u8(..4), host.checked_sub(publishers.len())) {
+        (0, None) => {
+            publishers[host].count(&mut world.outcome);
+            publishers[host] = Publisher::new(world, host);
+        }
+        (0, Some(index)) => receivers[index].restart(world),
+        _ => world.network.afflict(host, 2 * LIVENESS),
+    }
+    world.network.wake(host, 0);
+}

@@ -1,0 +1,141 @@
+//! A publishing host.
+
+use verbus_proto::repair::group::{Membership, Sender, SenderConfig};
+use verbus_proto::repair::packet::{Kind, Packet};
+use verbus_proto::repair::{MILLISECOND, Wire};
+
+use super::{LIVENESS, STORM, World};
+use crate::traffic::{Script, Source};
+use crate::{Outcome, first_number};
+
+pub struct Publisher {
+    host: usize,
+    sender: Sender,
+    source: Source,
+    has_started: bool,
+    has_closed: bool,
+}
+
+impl Publisher {
+    /// Begins a new stream.
+    pub fn new(world: &mut World, host: usize) -> Self {
+        let (setup, now, rng) = (world.setup, world.network.now, &mut world.network.rng);
+        let script = Script {
+            id: world.streams.len() as u64,
+            first: first_number(rng),
+            count: setup.messages,
+        };
+        world.streams.push((script, now));
+        let config = SenderConfig {
+            channel: 0,
+            stream: script.id,
+            first: first_number(rng),
+            first_message: script.first,
+            mtu: 1024,
+            history: setup.history,
+            pace: 100 << 20,
+            is_gated: setup.is_gated,
+            liveness: LIVENESS,
+            grace: MILLISECOND,
+        };
+        let source = Source::new(script, STORM / 2, true);
+        Self {
+            host,
+            sender: Sender::new(now, config),
+            source,
+            has_started: setup.has_outages,
+            has_closed: false,
+        }
+    }
+
+    pub fn stream(&self) -> u64 {
+        self.source.script.id
+    }
+
+    pub fn has_closed(&self) -> bool {
+        self.has_closed
+    }
+
+    pub fn count(&self, outcome: &mut Outcome) {
+        outcome.packets += self.sender.stats().sent;
+        outcome.repairs += self.sender.stats().repairs;
+    }
+
+    pub fn turn(&mut self, world: &mut World) {
+        if self.has_closed {
+            return;
+        }
+        let (host, now, setup) = (self.host, world.network.now, world.setup);
+        self.receive(world);
+        self.sender.check_members(now, |change| {
+            assert!(
+                setup.has_outages || !matches!(change, Membership::Lost(_)),
+                "a live receiver was given up"
+            );
+        });
+        self.has_started |= self.sender.members() == setup.receivers as u64;
+        if self.has_started {
+            // By then whoever was given up during the storm has come back.
+            let may_end = !setup.has_outages || world.network.elapsed() > STORM + LIVENESS;
+            self.source.publish(&mut world.network, may_end);
+        }
+        while self.source.is_waiting()
+            && let Some(frame) = self.sender.claim()
+        {
+            let len = self.source.pack(frame);
+            self.sender.commit(len);
+        }
+        let sent_before = self.sender.stats().sent;
+        self.sender.transmit(now, &mut group_wire(world, host));
+        if self.source.is_done() && self.sender.is_drained(now) {
+            self.sender.close(now, &mut group_wire(world, host));
+            self.has_closed = true;
+        }
+        let may_claim_again = self.source.is_waiting() && self.sender.stats().sent > sent_before;
+        let due = if self.has_started {
+            self.sender.due().min(self.source.due)
+        } else {
+            self.sender.due()
+        };
+        world
+            .network
+            .wake(host, if may_claim_again { now } else { due });
+    }
+
+    fn receive(&mut self, world: &mut World) {
+        let network = &mut world.network;
+        while let Some((from, bytes)) = network.receive(self.host) {
+            let packet = Packet::parse(&bytes).expect("a valid packet");
+            if packet.header.stream != self.stream() {
+                continue;
+            }
+            if packet.header.kind == Kind::Fetch {
+                self.sender.send_catalogue(&packet, &mut |page: &mut [u8]| {
+                    network.send(self.host, from..from + 1, page);
+                    true
+                });
+            } else {
+                self.sender.receive(network.now, &packet);
+            }
+        }
+    }
+}
+
+fn group_wire(world: &mut World, host: usize) -> impl Wire {
+    move |packet: &mut [u8]| {
+        let (setup, network) = (&world.setup, &mut world.network);
+        if network.is_clogged() {
+            return false;
+        }
+        let is_data = Packet::parse(packet).expect("a valid packet").header.kind == Kind::Data;
+        if is_data && network.happens(setup.shared_loss) {
+            world.outcome.shared_losses += 1;
+        } else if !setup.has_two_paths || network.elapsed() < STORM / 4 {
+            network.send(host, setup.receiving_hosts(), packet);
+        }
+        if setup.has_two_paths {
+            network.send(host, setup.receiving_hosts(), packet);
+        }
+        true
+    }
+}

@@ -1,0 +1,185 @@
+//! Two peers that stream to each other over one datagram connection, and reconnect if it breaks.
+
+use fastrand::Rng;
+use verbus_proto::repair::packet::{Offer, Packet};
+use verbus_proto::repair::{Connection, MILLISECOND, Nanos};
+
+use crate::network::{Network, Weather};
+use crate::traffic::{Backlog, Script, Sink, Source};
+use crate::{Outcome, first_number};
+
+const LIVENESS: Nanos = 80 * MILLISECOND;
+const STORM: Nanos = 200 * MILLISECOND;
+
+struct End {
+    connection: Connection<Vec<u8>>,
+    window: u64,
+    source: Source,
+    sink: Sink,
+    backlog: Backlog<Vec<u8>>,
+    /// Frames stored and not yet used.
+    buffers: u64,
+}
+
+/// Runs one seed. With odd seeds, faults can outlast the liveness time.
+pub fn run(seed: u64) -> Outcome {
+    let mut rng = Rng::with_seed(seed);
+    let is_harsh = seed % 2 == 1;
+    let (weather, depth) = (Weather::random(&mut rng), rng.usize(8..100));
+    let scripts = [(); 2].map(|()| Script {
+        id: rng.u64(..),
+        first: first_number(&mut rng),
+        count: rng.u64(1..1500),
+    });
+    let durations = [(); 2].map(|()| [MILLISECOND, STORM][rng.usize(..2)]);
+    let mut network = Network::new(rng, 2, depth, weather, STORM);
+    let (mut id, mut outcome) = (0, Outcome::default());
+    let mut connections = connect(&mut network, id).into_iter();
+    let mut ends = [0, 1].map(|host| {
+        let (connection, window) = connections.next().expect("two ends");
+        let (source, theirs) = (
+            Source::new(scripts[host], durations[host], false),
+            scripts[1 - host],
+        );
+        End {
+            connection,
+            window,
+            source,
+            sink: Sink::new(theirs, theirs.first),
+            backlog: Backlog::new(),
+            buffers: 0,
+        }
+    });
+    while !ends
+        .iter()
+        .all(|end| end.sink.has_ended && end.connection.is_drained())
+    {
+        let host = network.next_turn();
+        ends[host].turn(&mut network, host, id);
+        if network.happens(0.003) {
+            network.afflict(
+                host,
+                if is_harsh {
+                    2 * LIVENESS
+                } else {
+                    LIVENESS / 16
+                },
+            );
+        }
+        let has_restarted = is_harsh && network.happens(0.0005);
+        if has_restarted || ends[host].connection.ending().is_some() {
+            assert!(
+                is_harsh,
+                "a live peer was given up: {:?}",
+                ends[host].connection.ending()
+            );
+            (id, outcome.breaks) = (id + 1, outcome.breaks + 1);
+            for (end, (connection, window)) in ends.iter_mut().zip(connect(&mut network, id)) {
+                end.replace(connection, &mut outcome);
+                end.window = window;
+            }
+            for host in 0..2 {
+                let next = ends[1 - host].sink.next();
+                ends[1 - host].sink.resume(next);
+                ends[host].source.rewind(next);
+                network.wake(host, 0);
+            }
+        }
+    }
+    for (end, (connection, _)) in ends.iter_mut().zip(connect(&mut network, id)) {
+        end.replace(connection, &mut outcome);
+        outcome.delivered += end.sink.delivered;
+        outcome.lost += end.sink.lost;
+    }
+    assert!(
+        outcome.lost == 0 || outcome.breaks > 0,
+        "an unbroken link lost messages"
+    );
+    outcome
+}
+
+fn connect(network: &mut Network, id: u64) -> [(Connection<Vec<u8>>, u64); 2] {
+    let offers = [(); 2].map(|()| Offer {
+        key: 0,
+        door: 0,
+        channel: 0,
+        first: first_number(&mut network.rng),
+        mtu: network.rng.usize(512..=4096),
+        window: 1 << network.rng.u8(..7),
+        liveness: LIVENESS,
+    });
+    [0, 1].map(|host| {
+        (
+            Connection::new(network.now, id, &offers[host], &offers[1 - host]),
+            offers[host].window,
+        )
+    })
+}
+
+impl End {
+    fn turn(&mut self, network: &mut Network, host: usize, id: u64) {
+        let now = network.now;
+        while let Some((_, bytes)) = network.receive(host) {
+            let packet = Packet::parse(&bytes).expect("a valid packet");
+            if packet.header.stream == id {
+                self.connection.receive(now, &packet, |frame| {
+                    self.buffers += 1;
+                    Some(frame.to_vec())
+                });
+            }
+        }
+        self.backlog
+            .frames
+            .extend(std::iter::from_fn(|| self.connection.pop()));
+        assert!(
+            self.buffers <= self.window,
+            "more frames are held than the window allows"
+        );
+        while let Some(frame) = self.backlog.read(network, 2 * LIVENESS) {
+            self.sink.take(&frame);
+            self.connection.release();
+            self.buffers -= 1;
+        }
+        self.source.publish(network, true);
+        let sent_before = self.connection.stats().sent;
+        while self.source.is_waiting()
+            && let Some(frame) = self.connection.claim()
+        {
+            let len = self.source.pack(frame);
+            self.connection.commit(len);
+        }
+        self.connection.transmit(now, &mut |packet: &mut [u8]| {
+            let has_room = !network.is_clogged();
+            if has_room {
+                network.send(host, 1 - host..2 - host, packet);
+            }
+            has_room
+        });
+        let may_claim_again =
+            self.source.is_waiting() && self.connection.stats().sent > sent_before;
+        let due = self
+            .connection
+            .due()
+            .min(self.source.due)
+            .min(self.backlog.due());
+        network.wake(host, if may_claim_again { now } else { due });
+    }
+
+    /// Uses what the old connection delivered, and checks that no buffer is left over.
+    fn replace(&mut self, connection: Connection<Vec<u8>>, outcome: &mut Outcome) {
+        let old = std::mem::replace(&mut self.connection, connection);
+        outcome.packets += old.stats().sent;
+        outcome.naks += old.stats().naks_sent;
+        outcome.repairs += old.stats().repairs;
+        let unused = self.backlog.frames.len() + old.into_held().count();
+        assert_eq!(
+            std::mem::take(&mut self.buffers),
+            unused as u64,
+            "buffers are not conserved"
+        );
+        self.backlog
+            .frames
+            .drain(..)
+            .for_each(|frame| self.sink.take(&frame));
+    }
+}

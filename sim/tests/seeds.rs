@@ -1,0 +1,104 @@
+//! The quick seeds. `cargo run --release -p verbus-sim` runs any number more.
+
+use verbus_proto::repair::MICROSECOND;
+use verbus_sim::group::{self, Setup};
+use verbus_sim::network::Weather;
+use verbus_sim::{link, run_seeds};
+
+#[test]
+fn a_seed_always_gives_the_same_run() {
+    assert_eq!(link::run(1), link::run(1));
+    assert_eq!(
+        group::run(Setup::stormy(1, 5)),
+        group::run(Setup::stormy(1, 5))
+    );
+}
+
+#[test]
+fn a_datagram_link_delivers_everything_or_breaks() {
+    let outcome = run_seeds(0..300, link::run);
+    assert!(outcome.repairs > 1000 && outcome.breaks > 10, "{outcome:?}");
+}
+
+#[test]
+fn a_group_accounts_for_every_message_through_every_fault() {
+    let outcome = run_seeds(0..300, |seed| {
+        group::run(Setup::stormy(seed, 1 + seed as usize % 12))
+    });
+    assert!(outcome.repairs > 1000 && outcome.breaks > 10, "{outcome:?}");
+    assert!(
+        outcome.lost > 0 && outcome.delivered > outcome.lost,
+        "{outcome:?}"
+    );
+}
+
+#[test]
+fn so_does_a_group_of_a_thousand() {
+    let outcome = run_seeds(0..3, |seed| group::run(Setup::stormy(seed, 1000)));
+    assert!(
+        outcome.repairs > 0 && outcome.breaks > 0 && outcome.delivered > outcome.lost,
+        "{outcome:?}"
+    );
+}
+
+#[test]
+fn a_thousand_receivers_send_under_ten_naks_for_a_shared_loss() {
+    let outcome = run_seeds(0..3, |seed| group::run(Setup::shared_loss(seed, 1000)));
+    assert!(
+        outcome.shared_losses > 10 && outcome.lost == 0,
+        "{outcome:?}"
+    );
+    assert!(outcome.naks < 10 * outcome.shared_losses, "{outcome:?}");
+    assert!(outcome.repairs <= 2 * outcome.shared_losses, "{outcome:?}");
+}
+
+#[test]
+fn a_gated_sender_loses_nothing_however_small_its_history() {
+    let outcome = run_seeds(0..100, |seed| {
+        group::run(Setup {
+            has_outages: false,
+            is_gated: true,
+            history: 0,
+            ..Setup::stormy(seed, 10)
+        })
+    });
+    assert!(outcome.lost == 0 && outcome.repairs > 1000, "{outcome:?}");
+}
+
+#[test]
+fn a_loss_on_one_of_two_paths_costs_no_repair() {
+    let outcome = run_seeds(0..20, |seed| {
+        group::run(Setup {
+            has_two_paths: true,
+            reorder: 20 * MICROSECOND,
+            ..Setup::shared_loss(seed, 5)
+        })
+    });
+    assert!(
+        outcome.shared_losses > 0 && outcome.delivered == 20 * 5 * 600,
+        "{outcome:?}"
+    );
+    assert_eq!((outcome.naks, outcome.repairs), (0, 0));
+}
+
+#[test]
+fn without_loss_packets_do_not_grow_with_receivers() {
+    let packets = |receivers| {
+        let weather = Weather {
+            delay: MICROSECOND,
+            ..Weather::default()
+        };
+        run_seeds(0..5, |seed| {
+            group::run(Setup {
+                weather,
+                ..Setup::calm(seed, receivers)
+            })
+        })
+        .packets
+    };
+    let (one, hundred) = (packets(1), packets(100));
+    assert!(
+        hundred * 10 < one * 11,
+        "{one} packets for one, {hundred} for a hundred"
+    );
+}
