@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod connected;
 pub mod group;
 pub mod link;
 pub mod network;

@@ -2,11 +2,12 @@
 
 use std::process::ExitCode;
 
-use verbus_sim::{Outcome, group, link, run_seeds};
+use verbus_sim::{Outcome, connected, group, link, run_seeds};
 
 type Scenario = fn(u64) -> Outcome;
 
-const SCENARIOS: [(&str, Scenario); 4] = [
+const SCENARIOS: [(&str, Scenario); 5] = [
+    ("connected", connected::run),
     ("link", link::run),
     ("group", |seed| group::run(group::Setup::stormy(seed, 12))),
     ("crowd", |seed| group::run(group::Setup::stormy(seed, 1000))),

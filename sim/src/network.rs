@@ -121,12 +121,17 @@ impl Network {
         chance > 0.0 && self.is_stormy() && self.rng.f64() < chance
     }
 
+    /// Moves the clock on, for a scenario that hands out turns itself.
+    pub fn pass(&mut self, time: Nanos) {
+        self.now += time;
+        assert!(self.elapsed() < RUN_MAX, "the run does not drain");
+    }
+
     /// Moves the clock to the next turn, and returns whose it is.
     pub fn next_turn(&mut self) -> usize {
         loop {
             let Reverse((time, _, index, parcel)) = self.events.pop().expect("the run has stalled");
-            self.now = time;
-            assert!(self.elapsed() < RUN_MAX, "the run does not drain");
+            self.pass(time - self.now);
             let host = &mut self.hosts[index];
             match parcel {
                 Some(parcel) if time >= host.deaf_until && host.queue.len() < self.depth => {

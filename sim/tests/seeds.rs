@@ -3,7 +3,7 @@
 use verbus_proto::repair::MICROSECOND;
 use verbus_sim::group::{self, Setup};
 use verbus_sim::network::Weather;
-use verbus_sim::{link, run_seeds};
+use verbus_sim::{connected, link, run_seeds};
 
 #[test]
 fn a_seed_always_gives_the_same_run() {
@@ -100,5 +100,14 @@ fn without_loss_packets_do_not_grow_with_receivers() {
     assert!(
         hundred * 10 < one * 11,
         "{one} packets for one, {hundred} for a hundred"
+    );
+}
+
+#[test]
+fn connections_that_share_receives_never_lack_one_and_drain() {
+    let outcome = run_seeds(0..100, connected::run);
+    assert!(
+        outcome.delivered > 100_000 && outcome.breaks > 10,
+        "{outcome:?}"
     );
 }

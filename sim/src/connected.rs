@@ -1,0 +1,334 @@
+//! Clients and the lanes of a server, streaming both ways over reliable connections.
+//!
+//! The adapter is modelled: it delivers each queue pair's sends in order, after any delay, into the
+//! shared receive queue of the thread that they name. With XRC one queue pair carries a client's
+//! sends to every lane, so a lane with no receive posted would stall them all. Here that panics.
+
+use std::collections::VecDeque;
+
+use fastrand::Rng;
+use verbus_proto::rc::{
+    BULK_SLOTS, Flow, HEADER_LEN, Header, Kind, Ledger, LinkName, RECEIVES_PER_SEAT,
+};
+use verbus_proto::repair::{MICROSECOND, MILLISECOND, Nanos};
+
+use crate::network::{Network, Weather};
+use crate::traffic::{Backlog, Script, Sink, Source};
+use crate::{Outcome, first_number};
+
+const STORM: Nanos = 20 * MILLISECOND;
+const REVIEW_EVERY: Nanos = MILLISECOND;
+const FRAME_LEN: usize = 512;
+const BULK_LEN: usize = 8192;
+
+/// A send, and the end that it is for. Ends `2n` and `2n + 1` are a client's and a lane's.
+type Send = (usize, Vec<u8>);
+
+/// A client or a lane.
+struct Thread {
+    ledger: Ledger,
+    lendable: u32,
+    receives: u32,
+    posted: u32,
+    completions: VecDeque<Send>,
+    paused_until: Nanos,
+    review_at: Nanos,
+}
+
+struct End {
+    thread: usize,
+    queue_pair: usize,
+    flow: Flow,
+    source: Source,
+    sink: Sink,
+    bulk: [Option<Vec<u8>>; BULK_SLOTS as usize],
+    backlog: Backlog<(Kind, Vec<u8>)>,
+}
+
+struct Run {
+    network: Network,
+    threads: Vec<Thread>,
+    ends: Vec<End>,
+    /// What each queue pair has yet to deliver, and until when it is clogged.
+    queue_pairs: Vec<(VecDeque<Send>, Nanos)>,
+    window_max: u32,
+    outcome: Outcome,
+}
+
+/// Runs one seed. With odd seeds clients also reconnect, which flushes their queues.
+pub fn run(seed: u64) -> Outcome {
+    let mut rng = Rng::with_seed(seed);
+    let (clients, lanes) = (rng.usize(1..=6), rng.usize(1..=4));
+    let mut run = Run::new(rng, clients, lanes);
+    while !run.is_drained() {
+        run.network.pass(MICROSECOND);
+        for _ in 0..4 {
+            let queue_pair = run.network.rng.usize(..run.queue_pairs.len());
+            run.deliver(queue_pair);
+        }
+        let thread = run.network.rng.usize(..run.threads.len());
+        run.poll(thread);
+        if seed % 2 == 1 && run.network.happens(0.0005) {
+            let client = run.network.rng.usize(..clients);
+            run.reconnect(client, lanes);
+            run.outcome.breaks += 1;
+        }
+    }
+    let lost = run.ends.iter().map(|end| end.sink.lost).sum();
+    assert!(
+        lost == 0 || run.outcome.breaks > 0,
+        "an unbroken link lost messages"
+    );
+    (0..clients).for_each(|client| run.reconnect(client, lanes));
+    for thread in &run.threads {
+        assert_eq!(thread.posted, thread.receives, "receives are not conserved");
+        assert_eq!(
+            thread.ledger.free(),
+            thread.lendable,
+            "credits are not conserved"
+        );
+    }
+    Outcome {
+        delivered: run.ends.iter().map(|end| end.sink.delivered).sum(),
+        lost,
+        ..run.outcome
+    }
+}
+
+fn new_flow(window_max: u32) -> Flow {
+    Flow::new(LinkName::default(), LinkName::default(), window_max)
+}
+
+impl Run {
+    fn new(mut rng: Rng, clients: usize, lanes: usize) -> Self {
+        let (is_xrc, window_max) = (rng.bool(), rng.u32(1..100));
+        let threads = (0..clients + lanes).map(|index| {
+            let seats = if index < clients { lanes } else { clients } as u32;
+            let lendable = rng.u32(..4).min(1) * rng.u32(..100);
+            let receives = seats * RECEIVES_PER_SEAT + lendable;
+            let (ledger, completions) = (Ledger::new(lendable), VecDeque::new());
+            Thread {
+                ledger,
+                lendable,
+                receives,
+                posted: receives,
+                completions,
+                paused_until: 0,
+                review_at: 0,
+            }
+        });
+        let threads = threads.collect();
+        let scripts: Vec<_> = (0..2 * clients * lanes)
+            .map(|_| Script {
+                id: rng.u64(..),
+                first: first_number(&mut rng),
+                count: rng.u64(1..400),
+            })
+            .collect();
+        let ends = (0..scripts.len()).map(|index| {
+            let (client, lane, is_client) = (index / 2 / lanes, index / 2 % lanes, index % 2 == 0);
+            End {
+                thread: if is_client { client } else { clients + lane },
+                queue_pair: if is_client && is_xrc {
+                    2 * client * lanes
+                } else {
+                    index
+                },
+                flow: new_flow(window_max),
+                source: Source::new(scripts[index], [MICROSECOND, STORM][rng.usize(..2)], false),
+                sink: Sink::new(scripts[index ^ 1], scripts[index ^ 1].first),
+                bulk: Default::default(),
+                backlog: Backlog::new(),
+            }
+        });
+        Self {
+            ends: ends.collect(),
+            network: Network::new(rng, 0, 0, Weather::default(), STORM),
+            threads,
+            queue_pairs: vec![Default::default(); scripts.len()],
+            window_max,
+            outcome: Outcome::default(),
+        }
+    }
+
+    /// Whether all is delivered, and control traffic has died down too.
+    fn is_drained(&self) -> bool {
+        self.ends
+            .iter()
+            .all(|end| end.sink.has_ended && end.flow.is_bulk_delivered())
+            && self.queue_pairs.iter().all(|(sends, _)| sends.is_empty())
+            && self
+                .threads
+                .iter()
+                .all(|thread| thread.completions.is_empty())
+    }
+
+    fn deliver(&mut self, queue_pair: usize) {
+        let (sends, clogged_until) = &mut self.queue_pairs[queue_pair];
+        if self.network.happens(0.001) {
+            *clogged_until = self.network.now + self.network.rng.u64(..2 * MILLISECOND);
+        }
+        if self.network.now >= *clogged_until
+            && let Some(send) = sends.pop_front()
+        {
+            let thread = &mut self.threads[self.ends[send.0].thread];
+            thread.posted = thread
+                .posted
+                .checked_sub(1)
+                .expect("a send found no receive posted");
+            thread.completions.push_back(send);
+            self.outcome.packets += 1;
+        }
+    }
+
+    fn poll(&mut self, index: usize) {
+        let (now, thread) = (self.network.now, &mut self.threads[index]);
+        if self.network.happens(0.001) {
+            thread.paused_until = now + self.network.rng.u64(..3 * MILLISECOND);
+        }
+        if now < thread.paused_until {
+            return;
+        }
+        let reviews = now >= thread.review_at;
+        if reviews {
+            thread.review_at = now + REVIEW_EVERY;
+        }
+        while let Some(send) = self.threads[index].completions.pop_front() {
+            self.receive(send);
+        }
+        for end in 0..self.ends.len() {
+            if self.ends[end].thread == index {
+                self.read(end);
+                self.write(end);
+                if reviews {
+                    self.ends[end].flow.review(&self.threads[index].ledger);
+                    self.send_controls(end);
+                }
+            }
+        }
+    }
+
+    fn receive(&mut self, (index, bytes): Send) {
+        let [end, peer] = self
+            .ends
+            .get_disjoint_mut([index, index ^ 1])
+            .expect("two ends");
+        let thread = &mut self.threads[end.thread];
+        let (header, body) = bytes.split_first_chunk::<HEADER_LEN>().expect("a header");
+        let header = Header::from_bytes(*header);
+        if end.flow.receive_plain(header) {
+            return end.backlog.frames.push_back((Kind::Frame, body.to_vec()));
+        }
+        match end
+            .flow
+            .receive(header, body, &mut thread.ledger)
+            .expect("no violation")
+        {
+            Kind::Frame => end.backlog.frames.push_back((Kind::Frame, body.to_vec())),
+            Kind::Bulk => {
+                let frame = peer.bulk[usize::from(body[0])]
+                    .take()
+                    .expect("a filled slot");
+                end.backlog.frames.push_back((Kind::Bulk, frame));
+                let held = end
+                    .backlog
+                    .frames
+                    .iter()
+                    .filter(|(kind, _)| *kind == Kind::Bulk);
+                assert!(
+                    held.count() <= BULK_SLOTS.into(),
+                    "a bulk frame found no buffer"
+                );
+                end.flow.bulk_fetched();
+            }
+            _ => thread.posted += 1,
+        }
+        if end.flow.peer_wants_bulk() {
+            end.flow.take_bulk();
+        }
+        self.send_controls(index);
+    }
+
+    fn read(&mut self, index: usize) {
+        while let Some((kind, frame)) = self.ends[index]
+            .backlog
+            .read(&mut self.network, 5 * MILLISECOND)
+        {
+            let end = &mut self.ends[index];
+            let thread = &mut self.threads[end.thread];
+            end.sink.take(&frame);
+            thread.posted += 1;
+            if kind == Kind::Bulk {
+                end.flow.bulk_freed();
+            }
+            if end.flow.release(&mut thread.ledger) || kind == Kind::Bulk {
+                self.send_controls(index);
+            }
+        }
+    }
+
+    fn write(&mut self, index: usize) {
+        let end = &mut self.ends[index];
+        end.source.publish(&mut self.network, true);
+        while end.flow.credit() > 0 && end.source.is_waiting() {
+            let wants_bulk = self.network.rng.u8(..8) == 0;
+            if wants_bulk {
+                end.flow.want_bulk();
+            }
+            let slot = end
+                .flow
+                .free_bulk_slot()
+                .filter(|_| wants_bulk && end.flow.peer_takes_bulk());
+            let mut frame = vec![0; if slot.is_some() { BULK_LEN } else { FRAME_LEN }];
+            let len = end.source.pack(&mut frame);
+            frame.truncate(len);
+            let (header, body) = match slot {
+                Some(slot) => {
+                    assert!(
+                        end.bulk[slot].replace(frame).is_none(),
+                        "an unread slot was reused"
+                    );
+                    (end.flow.send_bulk(), vec![slot as u8])
+                }
+                None => (end.flow.send_frame(), frame),
+            };
+            let send = [&header.to_bytes()[..], &body].concat();
+            self.queue_pairs[end.queue_pair]
+                .0
+                .push_back((index ^ 1, send));
+        }
+    }
+
+    fn send_controls(&mut self, index: usize) {
+        let end = &mut self.ends[index];
+        while let Some(control) = end.flow.next_control() {
+            self.queue_pairs[end.queue_pair]
+                .0
+                .push_back((index ^ 1, control.bytes().to_vec()));
+        }
+    }
+
+    /// Flushes everything between a client and the lanes, and starts its links afresh.
+    fn reconnect(&mut self, client: usize, lanes: usize) {
+        let links = 2 * client * lanes..2 * (client + 1) * lanes;
+        for index in links.clone() {
+            let end = &mut self.ends[index];
+            let thread = &mut self.threads[end.thread];
+            self.queue_pairs[index].0.clear();
+            let taken = thread.completions.len() + end.backlog.frames.len();
+            thread.completions.retain(|(to, _)| *to != index);
+            thread.posted += (taken - thread.completions.len()) as u32;
+            end.backlog
+                .frames
+                .drain(..)
+                .for_each(|(_, frame)| end.sink.take(&frame));
+            end.bulk = Default::default();
+            std::mem::replace(&mut end.flow, new_flow(self.window_max)).close(&mut thread.ledger);
+        }
+        for index in links {
+            let next = self.ends[index].sink.next();
+            self.ends[index].sink.resume(next);
+            self.ends[index ^ 1].source.rewind(next);
+        }
+    }
+}
