@@ -57,6 +57,12 @@ pub enum Kind {
 }
 
 impl Kind {
+    /// Whether it is the traffic of an open connection.
+    #[inline]
+    pub fn is_within_connection(self) -> bool {
+        matches!(self, Self::Data | Self::Status | Self::Nak)
+    }
+
     const ALL: [Self; 11] = [
         Self::Connect,
         Self::Refuse,

@@ -1,8 +1,13 @@
 //! Every tunable, with its default, its fabrics and its reason.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
-use super::values::{choice, duration, duration_from, number, power_of_two, size, switch};
+use verbus_proto::repair::packet::{MTU_MAX, MTU_MIN};
+
+use super::values::{
+    choice, duration, duration_from, multicast_group, number, power_of_two, size, switch,
+};
 use super::{Scheme, invalid, nearest};
 use crate::error::Result;
 
@@ -80,6 +85,14 @@ fn connected(scheme: Scheme) -> bool {
     matches!(scheme, Scheme::Rdma | Scheme::Xrc)
 }
 
+fn group(scheme: Scheme) -> bool {
+    scheme.is_group()
+}
+
+fn udp(scheme: Scheme) -> bool {
+    scheme == Scheme::Udp
+}
+
 const fn millis(count: u64) -> Duration {
     Duration::from_millis(count)
 }
@@ -128,6 +141,39 @@ options! { scheme;
     /// Connection requests that may wait to be accepted.
     backlog: u32 = 1024,
         on listening, by |v| number(v, 1..=65_535);
+    /// The longest datagram, where the path carries less than the interface does.
+    mtu: usize = MTU_MAX,
+        on |scheme| group(scheme) || scheme == Scheme::Ud, by |v| size(v, MTU_MIN..=MTU_MAX);
+    /// The interface for the group, by name or address, in place of the routing table's choice.
+    iface: Option<String> = None,
+        on group, by |v| Ok::<_, String>(Some(String::from(v)));
+    /// A second group, as `GROUP:PORT`, that carries a copy of every packet.
+    b: Option<SocketAddr> = None,
+        on group, by |v| multicast_group(v).map(Some);
+    /// The interface for the second path. Alone, it means the same group there.
+    b_iface: Option<String> = None,
+        on group, by |v| Ok::<_, String>(Some(String::from(v)));
+    /// Bytes of sent packets that a publisher keeps for repairs: its rate times the longest stall.
+    history: usize = 64 << 20,
+        on group, by |v| power_of_two(v, 64 << 10..=1 << 32);
+    /// Bytes a second that a publisher sends at most, or 0 for no limit. Repairs may add half.
+    pace: usize = 1 << 30,
+        on group, by |v| size(v, 0..=1 << 40);
+    /// Packets of one publisher that a subscriber holds, unread or waiting for a repair.
+    window: u64 = 4096,
+        on group, by |v| number(v, 16..=1 << 20).map(u64::next_power_of_two);
+    /// Whether a late subscriber starts from the oldest message kept, or else live.
+    join: bool = false,
+        on group, by |v| choice(v, &[("oldest", true), ("live", false)]);
+    /// How long a missing packet may be merely late. By default 0, or 1 ms with two paths.
+    reorder: Option<Duration> = None,
+        on group, by |v| duration(v).map(Some);
+    /// How many routers a packet may cross, plus one.
+    ttl: u8 = 1,
+        on udp, by |v| number(v, 0..=255);
+    /// The receive buffer to ask the kernel for.
+    buffer: usize = 4 << 20,
+        on udp, by |v| size(v, 64 << 10..=512 << 20);
     /// The largest send to place inside its work request. The device may grant less.
     inline: usize = 256,
         on connected, by |v| size(v, 0..=1024);

@@ -1,6 +1,7 @@
 //! Parsers for option values. An error says what was expected.
 
 use std::fmt::Display;
+use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
@@ -79,6 +80,14 @@ pub(super) fn duration_from(text: &str, least: Duration) -> Parsed<Duration> {
     Some(duration(text)?)
         .filter(|time| *time >= least)
         .ok_or_else(|| format!("{least:?} or more"))
+}
+
+pub(super) fn multicast_group(text: &str) -> Parsed<SocketAddr> {
+    let group = text
+        .parse()
+        .ok()
+        .filter(|group: &SocketAddr| group.ip().is_multicast() && group.port() != 0);
+    group.ok_or_else(|| "a group and its port, such as 239.1.1.2:7000".into())
 }
 
 pub(super) fn switch(text: &str) -> Parsed<bool> {

@@ -1,7 +1,13 @@
 //! Lossy datagram ports, and the fabrics that repair them.
 
+mod batches;
 mod interface;
+mod links;
 mod port;
+mod support;
+mod udp;
 
 pub use interface::Interface;
+pub use links::Links;
 pub use port::{BATCH_MAX, Datagram, Event, Multicast, Peer, Role, Route, Unicast};
+pub use udp::UdpPort;

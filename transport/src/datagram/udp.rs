@@ -1,0 +1,226 @@
+//! A port in a multicast group, on kernel UDP sockets.
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::num::NonZero;
+use std::os::fd::{AsRawFd, RawFd};
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+use socket2::{Domain, InterfaceIndexOrAddress, SockAddr, Socket, Type};
+use verbus_proto::repair::packet::MTU_MAX;
+
+use super::batches::{Incoming, Outgoing};
+use super::{Datagram, Event, Interface, Multicast, Peer, Role, Route};
+use crate::address::{Address, Options};
+use crate::error::{Error, ErrorKind, Result};
+use crate::fabric::Surroundings;
+
+/// How soon to offer packets again to a kernel that had no room.
+const FLUSH_AGAIN: Duration = Duration::from_micros(50);
+/// A receiver's own socket gets only topic names, so it is read on one poll in this many.
+const OWN_SOCKET_TURN: u32 = 32;
+
+/// One membership of a group, with a socket of its own for sending and for single peers.
+pub struct UdpPort {
+    own: Socket,
+    /// Bound to the group's address and port, so that the kernel keeps other groups out.
+    member: Option<Socket>,
+    polls: u32,
+    peers: Slab<SockAddr>,
+    incoming: Incoming,
+    outgoing: Outgoing,
+    events: VecDeque<Event>,
+    /// The last error that a send had. It is reported once.
+    send_error: Option<i32>,
+    interface: Interface,
+    mtu: usize,
+    depth: usize,
+}
+
+impl Multicast for UdpPort {
+    fn join(
+        _: &Surroundings,
+        address: &Address,
+        mut group: SocketAddr,
+        interface: Option<&str>,
+        role: Role,
+    ) -> Result<Self> {
+        let (interface, options) = (Interface::choose(group, interface)?, &address.options);
+        if let SocketAddr::V6(group) = &mut group {
+            group.set_scope_id(interface.index);
+        }
+        let failed = |cause| Error::io(format_args!("use interface {interface}"), cause);
+        let headers = if group.is_ipv4() { 28 } else { 48 };
+        let mtu = interface
+            .mtu()
+            .map_err(failed)?
+            .saturating_sub(headers)
+            .min(MTU_MAX);
+        let own = open_own(&interface, options).map_err(failed)?;
+        let member = (role == Role::Receiver).then(|| open_member(group, &interface, options));
+        let member = member.transpose().map_err(|cause| match cause.raw_os_error() {
+            Some(libc::ENOBUFS) => Error::new(
+                ErrorKind::Exhausted,
+                "the kernel refused the join; raise `net.ipv4.igmp_max_memberships` or `net.core.optmem_max`",
+            ),
+            _ => Error::io(format_args!("join the group on {interface}"), cause),
+        })?;
+        // The kernel doubles what it grants, to cover its own overhead, which this estimates.
+        let space = member
+            .as_ref()
+            .unwrap_or(&own)
+            .recv_buffer_size()
+            .map_err(failed)?;
+        let depth = (space / ((mtu + 512).next_power_of_two() + 512)).max(1);
+        let mut port = Self {
+            own,
+            member,
+            polls: 0,
+            peers: Slab::new(),
+            incoming: Incoming::new(),
+            outgoing: Outgoing::new(mtu),
+            events: VecDeque::new(),
+            send_error: None,
+            interface,
+            mtu,
+            depth,
+        };
+        let (granted, asked) = (space / 2, options.buffer);
+        if role == Role::Receiver && granted < asked {
+            port.events.push_back(Event::Warning(Error::new(
+                ErrorKind::Exhausted,
+                format!(
+                    "the kernel granted a receive buffer of {granted} bytes, not {asked}, so bursts will \
+                     need more repair; run `sysctl -w net.core.rmem_max={asked}`"
+                ),
+            )));
+        }
+        let route = port.route(group);
+        port.events.push_back(Event::Joined(route));
+        Ok(port)
+    }
+}
+
+fn open(like: SocketAddr, options: &Options) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(like), Type::DGRAM.nonblocking(), None)?;
+    socket.set_recv_buffer_size(options.buffer)?;
+    Ok(socket)
+}
+
+fn open_own(interface: &Interface, options: &Options) -> io::Result<Socket> {
+    let socket = open(interface.socket(0), options)?;
+    socket.bind(&interface.socket(0).into())?;
+    match interface.ip {
+        IpAddr::V4(ip) => {
+            socket.set_multicast_if_v4(&ip)?;
+            socket.set_multicast_ttl_v4(options.ttl.into())?;
+        }
+        IpAddr::V6(_) => {
+            socket.set_multicast_if_v6(interface.index)?;
+            socket.set_multicast_hops_v6(options.ttl.into())?;
+        }
+    }
+    Ok(socket)
+}
+
+fn open_member(group: SocketAddr, interface: &Interface, options: &Options) -> io::Result<Socket> {
+    let socket = open(group, options)?;
+    socket.set_reuse_address(true)?;
+    match group.ip() {
+        IpAddr::V4(ip) => {
+            // Otherwise it would also hear the group on any interface where someone else joined.
+            socket.set_multicast_all_v4(false)?;
+            socket.bind(&group.into())?;
+            socket.join_multicast_v4_n(&ip, &InterfaceIndexOrAddress::Index(interface.index))?;
+        }
+        IpAddr::V6(ip) => {
+            // For the same reason. Before Linux 5.7 this needs a privilege.
+            let _ = socket.bind_device_by_index_v6(NonZero::new(interface.index));
+            socket.bind(&group.into())?;
+            socket.join_multicast_v6(&ip, interface.index)?;
+        }
+    }
+    Ok(socket)
+}
+
+impl UdpPort {
+    fn route(&mut self, to: SocketAddr) -> Route {
+        Route {
+            peer: Peer(self.peers.insert(to.into()) as u32),
+            mtu: self.mtu,
+            depth: self.depth,
+            local: self.interface.to_string(),
+            remote: to.to_string(),
+        }
+    }
+
+    #[cold]
+    fn report(&mut self, cause: io::Error) {
+        if std::mem::replace(&mut self.send_error, cause.raw_os_error()) != self.send_error {
+            let error = Error::io(format_args!("send on {}", self.interface), cause);
+            self.events.push_back(Event::Warning(error));
+        }
+    }
+}
+
+impl Datagram for UdpPort {
+    #[inline]
+    fn send(&mut self, to: Peer, packet: &[u8]) -> bool {
+        if self.outgoing.is_full() {
+            self.flush();
+        }
+        self.outgoing.push(&self.peers[to.0 as usize], packet)
+    }
+
+    #[inline]
+    fn flush(&mut self) {
+        while let Err(cause) = self.outgoing.send(&self.own) {
+            self.report(cause);
+        }
+    }
+
+    fn receive(&mut self) -> usize {
+        self.polls = self.polls.wrapping_add(1);
+        let Some(member) = &self.member else {
+            return self.incoming.receive(&self.own);
+        };
+        if self.polls.is_multiple_of(OWN_SOCKET_TURN)
+            && let count @ 1.. = self.incoming.receive(&self.own)
+        {
+            return count;
+        }
+        self.incoming.receive(member)
+    }
+
+    #[inline]
+    fn packet(&self, index: usize) -> &[u8] {
+        self.incoming.packet(index)
+    }
+
+    fn route_back(&mut self, index: usize) -> Result<Route> {
+        let sender = self.incoming.sender(index);
+        Ok(self.route(sender.ok_or_else(|| Error::new(ErrorKind::Io, "a packet has no sender"))?))
+    }
+
+    fn forget(&mut self, peer: Peer) {
+        self.peers.remove(peer.0 as usize);
+    }
+
+    #[inline]
+    fn event(&mut self) -> Option<Event> {
+        self.events.pop_front()
+    }
+
+    fn tick(&mut self, now: Instant) -> Option<Instant> {
+        self.flush();
+        (!self.outgoing.is_empty()).then(|| now + FLUSH_AGAIN)
+    }
+
+    fn arm(&mut self, descriptors: &mut Vec<RawFd>) {
+        descriptors.extend(self.member.iter().chain([&self.own]).map(Socket::as_raw_fd));
+        // The poll before the sleep must look at both.
+        self.polls = OWN_SOCKET_TURN - 1;
+    }
+}
