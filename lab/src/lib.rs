@@ -2,6 +2,8 @@
 //!
 //! Everything here panics on failure, as a test should.
 
+pub mod namespaces;
+
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -32,6 +34,11 @@ pub fn sh(command: &str) -> String {
         std::env::var_os("LAB_HOST").is_some(),
         "this test needs the lab: run it with lab/test"
     );
+    bash(command)
+}
+
+#[track_caller]
+fn bash(command: &str) -> String {
     let output = Command::new("bash")
         .args(["-euo", "pipefail", "-c", command])
         .env_remove("LD_PRELOAD")
