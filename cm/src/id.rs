@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ffi::c_int;
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{Ipv6Addr, SocketAddr};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -212,6 +212,18 @@ impl Id {
     pub fn device_port(&self) -> u8 {
         // SAFETY: the id is live.
         self.with(|id| unsafe { (*id).port_num })
+    }
+
+    /// The GID of that port that the id uses.
+    pub fn local_gid(&self) -> Ipv6Addr {
+        // SAFETY: the id is live, and every view of a GID is plain bytes.
+        self.with(|id| unsafe { (*id).route.addr.addr.ibaddr.sgid.raw.into() })
+    }
+
+    /// The key of the InfiniBand partition that the id is in.
+    pub fn partition(&self) -> u16 {
+        // SAFETY: the id is live.
+        u16::from_be(self.with(|id| unsafe { (*id).route.addr.addr.ibaddr.pkey }))
     }
 
     /// This end's address, of any family.

@@ -271,6 +271,22 @@ fn stand_in_fails_a_send_whose_target_has_gone() {
     assert_eq!(connection.outcomes(1), [Status::NO_ANSWER]);
 }
 
+#[test]
+#[ignore = "needs the lab"]
+fn a_probe_needs_a_live_srq_but_no_receive() {
+    let domain = private_domain();
+    let lane = Lane::empty(&domain);
+    let (mut connection, number) = (Connection::new(&domain, 0), lane.number);
+    let mut probe = || {
+        connection.sends.probe(&number);
+        connection.sends.flush().unwrap();
+        connection.outcomes(1)[0]
+    };
+    assert_eq!(probe(), Status::SUCCESS);
+    drop(lane);
+    assert!(is_invalid_request(probe()));
+}
+
 /// Posts an unsignalled, empty send behind the back of `SendQueue`, which would not break a rule.
 fn post_raw(qp: &Qp, to: RemoteSrq) -> i32 {
     // SAFETY: the QP is live, and the request names no memory.

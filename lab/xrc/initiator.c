@@ -8,7 +8,7 @@ static void finish_next(struct xrc_qp *self, enum ibv_wc_status status)
 	uint64_t index = self->initiator.finished++;
 	struct request request = self->initiator.requests[index % self->initiator.cap.max_send_wr];
 	struct ibv_wc wc = {
-		.wr_id = request.wr_id, .status = status, .opcode = IBV_WC_SEND, .qp_num = self->qp->qp_num
+		.wr_id = request.wr_id, .status = status, .opcode = request.opcode, .qp_num = self->qp->qp_num
 	};
 	if (request.signalled || status != IBV_WC_SUCCESS)
 		complete(self->initiator.cq, self, wc, &self->initiator.released, index + 1);
@@ -124,6 +124,11 @@ void initiator_post_receives(struct xrc_qp *self)
 		expect_verdict(self);
 }
 
+static bool is_empty_write(const struct ibv_send_wr *wr)
+{
+	return wr->opcode == IBV_WR_RDMA_WRITE && wr->num_sge == 0;
+}
+
 static int check(const struct xrc_qp *self, const struct ibv_send_wr *wr)
 {
 	const struct ibv_qp_cap *cap = &self->initiator.cap;
@@ -131,8 +136,8 @@ static int check(const struct xrc_qp *self, const struct ibv_send_wr *wr)
 
 	if (self->state != IBV_QPS_RTS && self->state != IBV_QPS_ERR)
 		return refuse(EINVAL, "a send before the connection is established");
-	if (wr->opcode != IBV_WR_SEND && wr->opcode != IBV_WR_SEND_WITH_IMM)
-		return refuse(EOPNOTSUPP, "the stand-in has no one-sided operations, though adapters do");
+	if (wr->opcode != IBV_WR_SEND && wr->opcode != IBV_WR_SEND_WITH_IMM && !is_empty_write(wr))
+		return refuse(EOPNOTSUPP, "the stand-in moves no one-sided data, though adapters do");
 	if (self->initiator.posted - self->initiator.released == cap->max_send_wr)
 		return refuse(ENOMEM, "the send queue is full: slots are freed by polling a completion");
 	if ((uint32_t)wr->num_sge > cap->max_send_sge)
@@ -159,7 +164,8 @@ int initiator_send(struct xrc_qp *self, const struct ibv_send_wr *wr)
 	uint64_t sequence = self->initiator.posted++;
 	size_t slot = sequence % self->initiator.cap.max_send_wr;
 	bool signalled = self->initiator.signal_all || (wr->send_flags & IBV_SEND_SIGNALED);
-	self->initiator.requests[slot] = (struct request){ wr->wr_id, signalled };
+	enum ibv_wc_opcode opcode = is_empty_write(wr) ? IBV_WC_RDMA_WRITE : IBV_WC_SEND;
+	self->initiator.requests[slot] = (struct request){ wr->wr_id, opcode, signalled };
 	if (self->state == IBV_QPS_ERR) {
 		finish_next(self, IBV_WC_WR_FLUSH_ERR);
 		return 0;
@@ -171,6 +177,7 @@ int initiator_send(struct xrc_qp *self, const struct ibv_send_wr *wr)
 		.sequence = sequence & NUMBER_MASK,
 		.immediate = wr->imm_data,
 		.has_immediate = wr->opcode == IBV_WR_SEND_WITH_IMM,
+		.is_empty_write = is_empty_write(wr),
 		.wants_verdict = signalled,
 		.rnr_retries = self->initiator.rnr_retries,
 	};

@@ -66,6 +66,8 @@ static enum ibv_wc_status scatter(struct xrc_srq *self, const struct receive *re
 static int consume(struct xrc_srq *self, const struct delivery *delivery, size_t length)
 {
 	LOCK_UNTIL_RETURN;
+	if (delivery->envelope.is_empty_write)
+		return IBV_WC_SUCCESS;
 	if (self->consumed == self->posted)
 		return NOT_READY;
 	const struct receive *receive = &self->receives[self->consumed++ % self->limits.max_wr];

@@ -35,7 +35,8 @@ struct envelope {
 	uint8_t has_immediate;
 	uint8_t wants_verdict;
 	uint8_t rnr_retries;
-	uint8_t unused;
+	/* An RDMA WRITE of no bytes: it must name a live SRQ, but takes no receive. */
+	uint8_t is_empty_write;
 };
 
 /* A message on its way from a target to an SRQ. */
@@ -114,6 +115,7 @@ int deliver(const struct domain *domain, const struct delivery *delivery, size_t
 
 struct request {
 	uint64_t wr_id;
+	enum ibv_wc_opcode opcode;
 	bool signalled;
 };
 

@@ -6,10 +6,13 @@ pub mod address;
 pub mod control;
 pub mod counters;
 pub mod datagram;
+pub mod devices;
 pub mod doors;
 pub mod error;
 pub mod fabric;
 pub mod mailbox;
 pub mod rendezvous;
 pub mod runtime;
+#[cfg(feature = "rdma")]
+pub mod ud;
 pub mod wakeup;

@@ -12,6 +12,9 @@ use rdma_sys as sys;
 use crate::events::Watchers;
 use crate::{Error, Result, extended};
 
+/// `IBV_LINK_LAYER_ETHERNET`, which rdma-sys leaves out.
+const LINK_LAYER_ETHERNET: u8 = 2;
+
 /// The limits that a device reports. Ask for no more than these.
 #[derive(Debug, Clone, Copy)]
 pub struct Limits {
@@ -36,6 +39,8 @@ pub struct Port {
     pub active: bool,
     /// Payload bytes in one packet.
     pub mtu: u32,
+    /// Whether it speaks RoCE or iWARP rather than InfiniBand.
+    pub is_ethernet: bool,
 }
 
 /// An open device. There is one `Device` for each verbs context in the process.
@@ -135,6 +140,7 @@ impl Device {
         Ok(Port {
             active: port.state == sys::ibv_port_state::IBV_PORT_ACTIVE,
             mtu: 128 << port.active_mtu.min(sys::ibv_mtu::IBV_MTU_4096),
+            is_ethernet: port.link_layer == LINK_LAYER_ETHERNET,
         })
     }
 }

@@ -31,7 +31,7 @@ pub use error::{Error, Result};
 pub use events::{AsyncEvent, Watch};
 pub use gid::{Gid, GidKind};
 pub use memory::{Access, Pd, locked_memory_limit, registered_bytes};
-pub use qp::{Qp, QpCapacity, QpConfig, QpKind};
+pub use qp::{Qp, QpCapacity, QpConfig, QpKind, inline_max};
 pub use rdma_sys as sys;
 pub use recv::RecvQueue;
 pub use send::{Connected, Destination, Remote, RemoteSrq, SendQueue};

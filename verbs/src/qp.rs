@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use rdma_sys::{self as sys, ibv_qp_attr_mask as mask, ibv_qp_type as qp_type};
 
-use crate::{Cq, Error, Pd, Result, Srq};
+use crate::{Cq, Device, Error, Pd, Result, Srq};
 
 /// What must outlive a queue: its parents, and buffers that were still posted when their
 /// [`SendQueue`](crate::SendQueue) or [`RecvQueue`](crate::RecvQueue) was dropped.
@@ -195,6 +195,29 @@ impl Qp {
         };
         Error::check("ibv_modify_qp", status)
     }
+}
+
+/// The largest inline send that the device grants, up to 1 KiB, found by making a QP.
+pub fn inline_max(device: &Arc<Device>) -> Result<u32> {
+    let config = QpConfig {
+        kind: QpKind::Rc,
+        pd: Pd::new(device)?,
+        cq: Cq::new(device, 2)?,
+        srq: None,
+        capacity: QpCapacity {
+            sends: 1,
+            receives: 1,
+            inline: 1024,
+        },
+    };
+    // SAFETY: the plain attributes are a prefix of the extended ones, and the QP is ours.
+    let qp = unsafe {
+        Qp::create_with(&config, |attributes| {
+            let raw = sys::ibv_create_qp(attributes.pd, ptr::from_mut(attributes).cast());
+            Error::non_null("ibv_create_qp", raw)
+        })
+    };
+    Ok(qp?.capacity().inline)
 }
 
 impl Drop for Qp {

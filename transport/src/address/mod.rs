@@ -113,6 +113,11 @@ impl Address {
             Scheme::Shm => (check_name(place)?, (Ipv4Addr::UNSPECIFIED, 0).into()),
             _ => resolve(scheme, place)?,
         };
+        if options.family && !name.starts_with('[') {
+            return Err(invalid(
+                "with family=ib the host is a GID, written like [fe80::2:c903:0:1], or [::] for every port",
+            ));
+        }
         Ok(Self {
             scheme,
             name: name.to_owned(),
@@ -127,6 +132,23 @@ impl Address {
         let mut address = self.clone();
         address.socket.set_port(port);
         address
+    }
+
+    /// Whether the host is an InfiniBand GID rather than an IP address.
+    pub fn is_native(&self) -> bool {
+        self.options.family
+    }
+
+    /// `socket`, which is either end of this address, as an id in the port space `ports` takes it.
+    #[cfg(feature = "rdma")]
+    pub fn for_cm(&self, socket: SocketAddr, ports: verbus_cm::PortSpace) -> socket2::SockAddr {
+        match socket {
+            SocketAddr::V6(socket) if self.is_native() => {
+                let (gid, port) = (*socket.ip(), socket.port());
+                verbus_cm::NativeAddress { gid, port }.to_sockaddr(ports)
+            }
+            _ => socket.into(),
+        }
     }
 
     /// The text that parses to this address, options included.
@@ -254,6 +276,7 @@ mod tests {
             ("shm://a?lanes=2&lane=2", "from 0 to 1"),
             ("shm://a?backlog=1", "does not apply to shm://"),
             ("shm://a/b", "letters"),
+            ("rdma://127.0.0.1:1?family=ib", "is a GID"),
             ("tcp://127.0.0.1", "no port"),
             ("tcp://[::1]", "no port"),
             ("tcp://::1:80", "[IPv6]"),

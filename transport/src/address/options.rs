@@ -93,6 +93,10 @@ fn udp(scheme: Scheme) -> bool {
     scheme == Scheme::Udp
 }
 
+fn rdma_unicast(scheme: Scheme) -> bool {
+    scheme.is_rdma() && unicast(scheme)
+}
+
 const fn millis(count: u64) -> Duration {
     Duration::from_millis(count)
 }
@@ -176,13 +180,13 @@ options! { scheme;
         on udp, by |v| size(v, 64 << 10..=512 << 20);
     /// The largest send to place inside its work request. The device may grant less.
     inline: usize = 256,
-        on connected, by |v| size(v, 0..=1024);
+        on Scheme::is_rdma, by |v| size(v, 0..=1024);
     /// The size of a receive buffer. By default it depends on the locked-memory limit.
     frame: Option<usize> = None,
         on connected, by |v| power_of_two(v, 1 << 10..=64 << 10).map(Some);
     /// Receive buffers for all of a thread's peers, which need three each. The default is as for `frame`.
     receives: Option<u32> = None,
-        on connected, by |v| number(v, 64..=65_536).map(Some);
+        on Scheme::is_rdma, by |v| number(v, 64..=65_536).map(Some);
     /// The most frames that one peer may have on their way here or unread.
     credits: u32 = 64,
         on connected, by |v| number(v, 1..=4096);
@@ -204,10 +208,16 @@ options! { scheme;
         on connected, by |v| number(v, 0..=6);
     /// The type of service, which picks the traffic class or the service level.
     tos: Option<u8> = None,
-        on connected, by |v| number(v, 0..=255).map(Some);
+        on Scheme::is_rdma, by |v| number(v, 0..=255).map(Some);
+    /// With `ib`, the host is a port's GID and not an IP address, so InfiniBand needs no IPoIB.
+    family: bool = false,
+        on rdma_unicast, by |v| choice(v, &[("ib", true), ("ip", false)]);
+    /// Joins the very groups that IP over InfiniBand uses, in place of RDMA's own.
+    ipoib: bool = false,
+        on |scheme| scheme == Scheme::Multicast, by switch;
     /// The IP address or RDMA device to dial from, in place of the routing table's choice.
     source: Option<String> = None,
-        on connected, by |v| Ok::<_, String>(Some(String::from(v)));
+        on rdma_unicast, by |v| Ok::<_, String>(Some(String::from(v)));
     /// With `rc`, uses one RC connection for each lane where either end lacks XRC.
     fallback: bool = false,
         on |scheme| scheme == Scheme::Xrc, by |v| choice(v, &[("rc", true), ("none", false)]);

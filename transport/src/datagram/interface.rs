@@ -105,7 +105,8 @@ impl Interface {
         }
     }
 
-    fn all() -> io::Result<Vec<Self>> {
+    /// Every address of every interface.
+    pub(crate) fn all() -> io::Result<Vec<Self>> {
         let (mut first, mut all) = (ptr::null_mut(), Vec::new());
         // SAFETY: `first` is a place for the list's head.
         if unsafe { libc::getifaddrs(&mut first) } != 0 {
