@@ -167,7 +167,7 @@ fn everything_arrives_with_a_receive_for_every_send() {
                 counts,
                 "seed {seed}"
             );
-            for (end, ledger) in link.into_iter().zip(&mut world.ledgers) {
+            for (mut end, ledger) in link.into_iter().zip(&mut world.ledgers) {
                 assert!(end.flow.is_bulk_delivered(), "seed {seed}");
                 end.flow.close(ledger);
             }

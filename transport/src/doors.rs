@@ -18,6 +18,11 @@ pub struct Doors<T> {
 }
 
 impl<T: Clone> Doors<T> {
+    /// Everyone who has a door.
+    pub fn all(&self) -> Vec<T> {
+        lock(&self.open).values().cloned().collect()
+    }
+
     /// Who takes a connection for `door`, or the reason to refuse it.
     pub fn route(&self, door: Door) -> Result<T, String> {
         let open = lock(&self.open);

@@ -11,6 +11,8 @@ pub mod doors;
 pub mod error;
 pub mod fabric;
 pub mod mailbox;
+#[cfg(feature = "rdma")]
+pub mod rdma;
 pub mod rendezvous;
 pub mod runtime;
 #[cfg(feature = "rdma")]

@@ -84,6 +84,11 @@ impl Flow {
         }
     }
 
+    /// The most frames that the peer can have been allowed at once.
+    pub fn window_max(&self) -> usize {
+        self.loan_max as usize + 1
+    }
+
     /// Makes this end send first, even with nothing to say.
     pub fn greet(&mut self) {
         self.must_greet = true;
@@ -227,7 +232,7 @@ impl Flow {
     }
 
     /// Ends the link, once nothing more can arrive and all its receives are posted again.
-    pub fn close(mut self, ledger: &mut Ledger) {
+    pub fn close(&mut self, ledger: &mut Ledger) {
         let loan = self.loan;
         ledger.repay(&mut self.loan, loan);
     }

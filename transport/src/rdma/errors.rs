@@ -1,0 +1,80 @@
+//! Words for what goes wrong in RDMA set-up, each with its fix.
+
+use std::io;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use verbus_verbs::Device;
+
+use crate::error::{Error, ErrorKind, Result};
+
+/// This host's devices, of which there is at least one.
+pub(crate) fn devices() -> Result<Vec<Arc<Device>>> {
+    let devices = verbus_cm::devices().unwrap_or_default();
+    if devices.is_empty() {
+        return Err(Error::new(
+            ErrorKind::Unsupported,
+            "this host has no usable RDMA device; check `rdma link` and that the rdma_ucm module \
+             is loaded, or use tcp:// or shm://",
+        ));
+    }
+    Ok(devices)
+}
+
+/// Refuses a loopback address, which belongs to no device.
+pub(crate) fn check_not_loopback(ip: IpAddr) -> Result<()> {
+    if ip.is_loopback() {
+        return Err(no_device_has(ip));
+    }
+    Ok(())
+}
+
+pub(crate) fn no_device_has(ip: IpAddr) -> Error {
+    let fix = "use the address of an RDMA interface, as `verbus doctor` lists them";
+    Error::new(
+        ErrorKind::Invalid,
+        format!("no RDMA device has the address {ip}; {fix}"),
+    )
+}
+
+pub(crate) fn no_xrc(whose: impl std::fmt::Display) -> Error {
+    let fix = "add `?fallback=rc` for one RC connection to each lane, or use rdma://";
+    Error::new(ErrorKind::Unsupported, format!("{whose} has no XRC; {fix}"))
+}
+
+pub(crate) fn fell_back(whose: impl std::fmt::Display) -> Error {
+    let message = format!("{whose} has no XRC; using one RC connection for each lane");
+    Error::new(ErrorKind::Unsupported, message)
+}
+
+pub(crate) fn lost(why: impl Into<String>) -> Error {
+    Error::new(ErrorKind::PeerLost, why)
+}
+
+/// Words a failed call into the RDMA libraries.
+pub(crate) fn failed(error: verbus_verbs::Error) -> Error {
+    let cause = io::Error::from_raw_os_error(error.errno);
+    let unreachable = |what: &str| {
+        let fix = "check the address, and that `rdma link` shows the port as active";
+        Error::new(ErrorKind::Unreachable, format!("{what} ({cause}); {fix}"))
+    };
+    match error.call {
+        "rdma_resolve_addr" => unreachable("no RDMA device reaches that host"),
+        "rdma_resolve_route" => unreachable("the fabric has no path to that host"),
+        "rdma_connect" if matches!(error.errno, libc::ETIMEDOUT | libc::EHOSTUNREACH) => {
+            unreachable("the host does not answer")
+        }
+        "rdma_create_qp" | "ibv_create_cq" | "ibv_create_srq" | "ibv_create_srq_ex" => {
+            not_locked(error.explain_locking(0))
+        }
+        call => Error::io(format_args!("complete {call}"), cause),
+    }
+}
+
+/// Words a failure to get registered memory.
+pub(crate) fn not_locked(error: io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::OutOfMemory => Error::new(ErrorKind::Exhausted, error.to_string()),
+        _ => Error::io("set up the RDMA device", error),
+    }
+}

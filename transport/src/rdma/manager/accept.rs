@@ -1,0 +1,110 @@
+//! The passive side: from a routed request to an accepted connection.
+
+use verbus_cm::{Id, Offer};
+use verbus_proto::rc::{Greeting, Purpose, Refusal};
+
+use super::connection::{Role, Stage};
+use super::{Manager, check_link_greeting};
+use crate::error::{Error, Result};
+use crate::fabric::{NOTICES_MAX, Ticket};
+use crate::rdma::errors::failed;
+use crate::rdma::post::{Letter, Request, Slot};
+use crate::rdma::site::{Seat, Service};
+
+impl Manager {
+    pub(super) fn take_request(&mut self, mut request: Request) {
+        if request.greeting.purpose == Purpose::Knock {
+            return self.take_knock(request);
+        }
+        let seat = match self.prepare(&mut request) {
+            Ok(seat) => seat,
+            Err(error) => return self.refuse(request.id, request.ticket, error),
+        };
+        let Request {
+            id,
+            offer,
+            greeting,
+            ticket,
+            address,
+            place,
+        } = request;
+        let remote = id.peer_address().unwrap_or(place);
+        let Ok(slot) = self.add(id, Role::Accepted, ticket, address, remote) else {
+            return;
+        };
+        let connection = &mut self.connections[slot];
+        (connection.seat, connection.peer) = (Some(seat), greeting);
+        let from = connection.id.qp().expect("made by `prepare`").number();
+        // Before accepting, so that the fabric knows the link when its first frame arrives.
+        self.hand_over_wire(slot);
+        self.hand_over_link(
+            slot,
+            slot,
+            from,
+            offer.reads_issued.min(offer.reads_served) > 0,
+        );
+        let outcome = self.accept(slot, &offer, Purpose::Link, 0);
+        self.end_on_error(slot, outcome);
+    }
+
+    /// Everything that may fail for a reason that the peer should hear.
+    fn prepare(&mut self, request: &mut Request) -> Result<Seat> {
+        check_link_greeting(request.greeting)?;
+        let device = request.id.device().map_err(failed)?;
+        let site = self.site(&device, Service::Rc, &request.address)?;
+        let seat = site.take_seat()?;
+        request.id.migrate(&self.channel).map_err(failed)?;
+        let config = site.qp_config(&request.address.options);
+        request.id.create_qp(&config).map_err(failed)?;
+        Ok(seat)
+    }
+
+    /// Tells both the peer and this end's application why a connection was refused.
+    pub(super) fn refuse(&self, id: Id, ticket: Ticket, error: Error) {
+        let peer = id
+            .peer_address()
+            .map_or_else(String::new, |peer| peer.ip().to_string());
+        let _ = id.reject(&Refusal::Because(error.to_string()).to_bytes());
+        // A flood of requests must not fill memory while the fabric is not being polled.
+        if self.letters.len() < NOTICES_MAX {
+            self.letters.send(Letter::Warning(
+                ticket,
+                error.at(format_args!("refused {peer}")),
+            ));
+        }
+    }
+
+    /// Accepts on the connection's id, which has its QP.
+    pub(super) fn accept(
+        &mut self,
+        slot: Slot,
+        offer: &Offer,
+        purpose: Purpose,
+        target: u32,
+    ) -> Result<()> {
+        let site = self.seated_site(slot);
+        let connection = &mut self.connections[slot];
+        let greeting = Greeting {
+            target,
+            ..connection.greeting(purpose, &site)
+        };
+        let parameters = connection.parameters(&site, Some(offer));
+        connection
+            .id
+            .accept(&parameters, &greeting.to_bytes())
+            .map_err(failed)?;
+        connection.stage = Stage::Accepting;
+        // iWARP has no such timer.
+        let _ = connection.id.qp().map(|qp| qp.shorten_rnr_wait());
+        Ok(())
+    }
+
+    /// Data has arrived, so the connection is up even if the handshake's last message was lost.
+    pub(super) fn heard(&mut self, slot: Slot) {
+        let connection = &mut self.connections[slot];
+        if matches!(connection.stage, Stage::Accepting) {
+            let _ = connection.id.notify_first_data();
+            (connection.stage, connection.deadline) = (Stage::Live, None);
+        }
+    }
+}

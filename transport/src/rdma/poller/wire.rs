@@ -1,0 +1,97 @@
+//! A QP to send on. An RC link has its own; an XRC client's links to one server share one.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use verbus_mempool::Buffer;
+use verbus_verbs::{Qp, RemoteSrq, SendQueue};
+
+use crate::address::Options;
+use crate::rdma::sizes::CONTROL_SENDS;
+
+pub(in crate::rdma) struct Wire {
+    pub(super) sends: SendQueue,
+    pub(super) site: usize,
+    /// The most unfinished sends at which a frame may still follow.
+    backed_up_at: u32,
+    inline: usize,
+    pub(super) has_failed: bool,
+    /// Every request before this position has succeeded.
+    pub(super) delivered_to: u32,
+    pub(super) liveness: Duration,
+    /// Time, as ticks count it, since the peer's adapter last answered.
+    pub(super) silence: Duration,
+}
+
+impl Wire {
+    pub fn new(qp: Arc<Qp>, site: usize, sends: u32, options: &Options) -> Self {
+        let inline = options.inline.min(qp.capacity().inline as usize);
+        let mut queue = SendQueue::new(qp);
+        // Half of them finish while the other half keep the link busy.
+        queue.set_signal_interval(sends / 2);
+        Self {
+            sends: queue,
+            site,
+            backed_up_at: sends,
+            inline,
+            has_failed: false,
+            delivered_to: 0,
+            liveness: options.liveness,
+            silence: Duration::ZERO,
+        }
+    }
+
+    /// Destroys the QP. Returns the site, and the buffers that were still posted.
+    pub fn destroy(self) -> (usize, Vec<Buffer>) {
+        (self.site, self.sends.destroy())
+    }
+
+    #[inline]
+    pub(super) fn is_backed_up(&self) -> bool {
+        self.sends.outstanding() >= self.backed_up_at
+    }
+
+    /// Whether news or a probe fits, leaving a slot for every RDMA READ that may be asked of us.
+    pub(super) fn has_control_room(&self) -> bool {
+        self.sends.outstanding() < self.backed_up_at + CONTROL_SENDS
+    }
+
+    /// Sends the first `len` bytes of the last spare buffer. Short ones leave at once; others
+    /// take the buffer with them, and wait for [`flush`](Self::flush).
+    #[inline(always)]
+    pub(super) fn send(&mut self, spare: &mut Vec<Buffer>, len: usize, to: RemoteSrq) -> Sent {
+        if len <= self.inline
+            && let Some(buffer) = spare.last()
+        {
+            self.sends.signal_staged();
+            return match self.sends.send_inline(&buffer[..len], &to) {
+                Ok(()) => Sent::Inline,
+                Err(_) => Sent::Refused,
+            };
+        }
+        self.stage(spare, len, to);
+        Sent::Staged
+    }
+
+    fn stage(&mut self, spare: &mut Vec<Buffer>, len: usize, to: RemoteSrq) {
+        let buffer = spare.pop().expect("a claim found a spare buffer");
+        self.sends.send(buffer, len, &to);
+    }
+
+    /// Posts what is staged. Fails if any post has. The buffers are everyone's, so the last is
+    /// always signalled: none is left waiting for a completion that never comes.
+    #[inline]
+    pub(super) fn flush(&mut self) -> verbus_verbs::Result<()> {
+        self.sends.signal_staged();
+        self.sends.flush()
+    }
+}
+
+/// What became of a send.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Sent {
+    Inline,
+    Staged,
+    /// The device refused it, and [`Wire::flush`] says why.
+    Refused,
+}

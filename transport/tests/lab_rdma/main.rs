@@ -1,0 +1,9 @@
+//! The RC and XRC fabric on real verbs, below the layers that use it.
+
+#![cfg(feature = "rdma")]
+
+mod faults;
+mod host;
+mod lanes;
+mod set_up;
+mod traffic;

@@ -1,0 +1,220 @@
+//! Addresses, refusals and limits.
+
+use verbus_lab::{FAR, IP, IP_B, IPV6, NEAR, NOBODY, resources};
+use verbus_transport::counters::Counter;
+use verbus_transport::error::{Error, ErrorKind};
+use verbus_transport::fabric::Door;
+use verbus_verbs::registered_bytes;
+
+use crate::host::{Host, connect, exchange, listener, not_ready_count, pair, until};
+
+#[track_caller]
+fn assert_says(error: Error, kind: ErrorKind, words: &[&str]) {
+    let says_all = words.iter().all(|word| error.to_string().contains(word));
+    assert!(error.kind() == kind && says_all, "{error:?}");
+}
+
+/// Root may lock any amount, so this gives up being root as well.
+fn limit_locked_memory(bytes: u64) {
+    verbus_lab::sh("chmod a+rw /dev/infiniband/*");
+    let limit = libc::rlimit {
+        rlim_cur: bytes,
+        rlim_max: bytes,
+    };
+    // SAFETY: plain system calls, in a process that runs only this test.
+    unsafe {
+        assert_eq!(libc::setrlimit(libc::RLIMIT_MEMLOCK, &limit), 0);
+        assert_eq!(libc::setuid(65_534), 0);
+    }
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn a_wildcard_listener_serves_every_device_and_family() {
+    let (mut server, mut client) = (Host::new(), Host::new());
+    let port = server
+        .listen("rdma://[::]:0?receives=64", Door::Stream)
+        .unwrap();
+    for host in [IP.to_string(), IP_B.to_string(), format!("[{IPV6}]")] {
+        connect(
+            &mut server,
+            &mut client,
+            &format!("rdma://{host}:{port}?receives=64&tos=96"),
+            1,
+        );
+    }
+    exchange(&mut server, &mut client, 8000, 1000);
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn the_source_is_an_address_or_a_device() {
+    let ((mut server, address), mut client) =
+        (listener(&format!("rdma://{FAR}:PORT")), Host::new());
+    for source in [NEAR.to_string(), "rxe_near".into()] {
+        connect(
+            &mut server,
+            &mut client,
+            &format!("{address}?source={source}"),
+            1,
+        );
+    }
+    assert!(client.all(|peer| peer.local.starts_with(&format!("{NEAR}:"))));
+    let error = client.dial(&format!("{address}?source=mlx5_9"), Door::Stream);
+    assert_says(error.unwrap_err(), ErrorKind::Invalid, &["mlx5_9", "rxe0"]);
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn what_cannot_work_says_why() {
+    let ((_server, address), mut other) = (listener(&format!("rdma://{IP}:PORT")), Host::new());
+    let mut listen = |address: &str| other.listen(address, Door::Stream).unwrap_err();
+    assert_says(listen(&address), ErrorKind::InUse, &["choose another"]);
+    assert_says(
+        listen(&address.replace(&IP.to_string(), "0.0.0.0")),
+        ErrorKind::InUse,
+        &[],
+    );
+    assert_says(
+        listen("rdma://127.0.0.1:0"),
+        ErrorKind::Invalid,
+        &["no RDMA device has"],
+    );
+    assert_says(
+        listen(&format!("rdma://{NOBODY}:0")),
+        ErrorKind::Invalid,
+        &["no RDMA device has"],
+    );
+
+    assert_says(
+        other.refusal(&address, Door::Lane(3)),
+        ErrorKind::Refused,
+        &["lane 3 is not running"],
+    );
+    assert_says(
+        other.refusal(&format!("rdma://{IP}:9"), Door::Stream),
+        ErrorKind::Unreachable,
+        &["nothing listens"],
+    );
+    let silence = other.refusal(&format!("rdma://{NOBODY}:9?liveness=300ms"), Door::Stream);
+    assert!(
+        matches!(silence.kind(), ErrorKind::TimedOut | ErrorKind::Unreachable),
+        "{silence:?}"
+    );
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn a_device_without_xrc_is_an_error_unless_rc_is_allowed() {
+    let (mut host, address) = (Host::new(), format!("rdma+xrc://{IP}:0"));
+    assert_says(
+        host.listen(&address, Door::Stream).unwrap_err(),
+        ErrorKind::Unsupported,
+        &["rxe0", "fallback=rc"],
+    );
+    assert_says(
+        host.dial(&address, Door::Stream).unwrap_err(),
+        ErrorKind::Unsupported,
+        &["fallback=rc"],
+    );
+    let (mut server, mut client) = pair(&format!("rdma+xrc://{IP}:PORT?fallback=rc"));
+    exchange(&mut server, &mut client, 800, 8);
+    assert_eq!((server.warnings.len(), client.warnings.len()), (1, 1));
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn an_xrc_client_of_an_rc_listener_falls_back_only_if_allowed() {
+    let ((mut server, address), mut client) = (listener(&format!("rdma://{IP}:PORT")), Host::new());
+    let address = address.replace("rdma", "rdma+xrc");
+    assert_says(
+        client.refusal(&address, Door::Stream),
+        ErrorKind::Unsupported,
+        &["the listener has no XRC"],
+    );
+    connect(
+        &mut server,
+        &mut client,
+        &format!("{address}?fallback=rc"),
+        1,
+    );
+    exchange(&mut server, &mut client, 800, 8);
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn sixty_four_connections_share_one_srq_and_no_more_memory() {
+    let ((mut server, address), mut client) = (listener(&format!("rdma://{IP}:PORT")), Host::new());
+    connect(&mut server, &mut client, &address, 1);
+    let shared = || {
+        (
+            registered_bytes(),
+            ["srq", "cq", "mr"].map(resources),
+            not_ready_count(),
+        )
+    };
+    let (with_one, qps) = (shared(), resources("qp"));
+    connect(&mut server, &mut client, &address, 63);
+    exchange(&mut server, &mut client, 20 * 512, 512);
+    assert_eq!((shared(), resources("qp")), (with_one, qps + 2 * 63));
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn a_connection_past_the_limit_is_refused_and_the_rest_carry_on() {
+    let ((mut server, address), mut client) = (
+        listener(&format!("rdma://{IP}:PORT?receives=64")),
+        Host::new(),
+    );
+    let address = address.replace("=64", "=128");
+    connect(&mut server, &mut client, &address, 8);
+    assert_says(
+        client.refusal(&address, Door::Stream),
+        ErrorKind::Refused,
+        &["limit of 8", "receives="],
+    );
+    exchange(&mut server, &mut client, 800, 8);
+    assert_says(
+        server.warnings.remove(0),
+        ErrorKind::Exhausted,
+        &["refused 192.0.2.1"],
+    );
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn a_64_kib_lock_limit_is_explained() {
+    limit_locked_memory(64 << 10);
+    let (mut host, words) = (
+        Host::new(),
+        ["limit is 64 KiB", "needs 1664 KiB", "ulimit -l"],
+    );
+    for address in [format!("rdma://{IP}:0"), "rdma://0.0.0.0:0".into()] {
+        assert_says(
+            host.listen(&address, Door::Stream).unwrap_err(),
+            ErrorKind::Exhausted,
+            &words,
+        );
+    }
+    assert_says(
+        host.dial(&format!("rdma://{IP}:9"), Door::Stream)
+            .unwrap_err(),
+        ErrorKind::Exhausted,
+        &words,
+    );
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn four_threads_fit_in_8_mib_and_send_large_frames_in_pieces() {
+    limit_locked_memory(8 << 20);
+    let pairs = [(); 2].map(|()| pair(&format!("rdma://{IP}:PORT")));
+    for (mut server, mut client) in pairs {
+        exchange(&mut server, &mut client, 1 << 20, usize::MAX);
+        until([&mut server, &mut client], |[server, _]| {
+            server.is_drained()
+        });
+        assert!(registered_bytes() <= 5 << 20);
+        assert!(client.count(Counter::FramesReceived) > 4);
+    }
+}

@@ -1,0 +1,168 @@
+//! Frames, credits and bulk transfers.
+
+use verbus_lab::{Change, FAR, IP, packets_lost};
+use verbus_transport::counters::Counter;
+use verbus_transport::fabric::Fabric;
+
+use crate::host::{Host, connect, exchange, listener, not_ready_count, pair, until};
+
+fn carries_every_size(scheme: &str) {
+    let not_ready = not_ready_count();
+    for inline in [256, 0] {
+        let (mut server, mut client) = pair(&format!("{scheme}://{IP}:PORT?inline={inline}"));
+        for frame_len in [8, 248, 256, 4088, 4096, 100_000] {
+            exchange(&mut server, &mut client, frame_len as u64 * 20, frame_len);
+        }
+        let inline_sends = client.count(Counter::InlineSends);
+        assert!(if inline > 0 {
+            inline_sends >= 40
+        } else {
+            inline_sends == 0
+        });
+    }
+    assert_eq!(not_ready_count(), not_ready);
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn frames_of_every_size_arrive_in_order() {
+    carries_every_size("rdma");
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn xrc_frames_of_every_size_arrive_in_order() {
+    carries_every_size("rdma+xrc");
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn large_frames_are_read_remotely_and_keep_their_place_under_loss() {
+    let (mut server, mut client) =
+        pair(&format!("rdma://{FAR}:PORT?ack_timeout=40ms&liveness=60s"));
+    while client.count(Counter::RemoteReads) == 0 {
+        exchange(&mut server, &mut client, 128 << 10, usize::MAX);
+    }
+    let _loss = Change::wire_loss(1.0);
+    let before = client.count(Counter::RemoteReads);
+    for _ in 0..6 {
+        // One bulk frame, and a small one straight behind it.
+        exchange(&mut server, &mut client, (256 << 10) + 64, usize::MAX);
+    }
+    assert_eq!(client.count(Counter::RemoteReads), before + 6);
+    assert!(packets_lost() > 0);
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn paused_readers_hold_back_only_their_own_senders() {
+    let not_ready = not_ready_count();
+    let (mut server, address) = listener(&format!("rdma://{IP}:PORT?receives=96"));
+    let mut client = Host::new();
+    connect(&mut server, &mut client, &address, 12);
+    exchange(&mut server, &mut client, 800, 8);
+    server
+        .peers
+        .values_mut()
+        .skip(1)
+        .for_each(|peer| peer.is_paused = true);
+    client
+        .peers
+        .values_mut()
+        .for_each(|peer| peer.send(1600, 8));
+    until([&mut server, &mut client], |[server, _]| {
+        server.peer().received == 2400
+    });
+    let held: usize = server.peers.values().map(|peer| peer.unread()).sum();
+    assert!((11..=64).contains(&held), "{held}");
+    assert_eq!(
+        client
+            .peers
+            .values()
+            .filter(|peer| peer.sent < peer.goal)
+            .count(),
+        11
+    );
+
+    server
+        .peers
+        .values_mut()
+        .for_each(|peer| peer.is_paused = false);
+    until([&mut server, &mut client], |[server, _]| {
+        server.all(|peer| peer.received == 2400)
+    });
+    assert_eq!(
+        (not_ready_count(), client.count(Counter::ReceiverNotReady)),
+        (not_ready, 0)
+    );
+}
+
+fn delivers_what_was_drained(scheme: &str) {
+    let (mut server, mut client) = pair(&format!("{scheme}://{IP}:PORT"));
+    exchange(&mut server, &mut client, 1 << 20, usize::MAX);
+    exchange(&mut server, &mut client, 800, 8);
+    client.peer().is_paused = true;
+    server.peer().send((64 << 10) + 24, 64 << 10);
+    until([&mut server, &mut client], |[server, _]| {
+        server.is_drained()
+    });
+    let sent = server.peer().sent;
+    drop(server);
+    until([&mut client], |[client]| client.peer().down.is_some());
+    client.peer().is_paused = false;
+    client.turn();
+    assert_eq!(client.peer().received, sent);
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn what_was_drained_outlives_its_sender() {
+    delivers_what_was_drained("rdma");
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn xrc_what_was_drained_outlives_its_sender() {
+    delivers_what_was_drained("rdma+xrc");
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn a_frame_wakes_a_sleeper_and_nothing_else_does() {
+    let (mut server, mut client) = pair(&format!("rdma://{IP}:PORT?liveness=600s"));
+    let mut descriptors = Vec::new();
+    until([&mut server], |[server]| {
+        descriptors.clear();
+        server.fabric.woken();
+        server.fabric.arm(&mut descriptors);
+        server.turn() == 0
+    });
+    let wakes_within = |milliseconds| {
+        let mut entry = libc::pollfd {
+            fd: descriptors[0],
+            events: libc::POLLIN,
+            revents: 0,
+        };
+        // SAFETY: one valid entry.
+        unsafe { libc::poll(&mut entry, 1, milliseconds) == 1 }
+    };
+    assert!(!wakes_within(100));
+    client.peer().send(8, 8);
+    client.turn();
+    assert!(wakes_within(60_000));
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn ends_with_different_mtus_and_frame_sizes_use_the_smaller() {
+    let _small = Change::mtu("far0", 1500);
+    let (mut server, address) = listener(&format!("rdma://{FAR}:PORT"));
+    let mut client = Host::new();
+    connect(
+        &mut server,
+        &mut client,
+        &format!("{address}?frame=16KiB&receives=128"),
+        1,
+    );
+    exchange(&mut server, &mut client, 1 << 20, usize::MAX);
+}
