@@ -54,6 +54,23 @@ heal() {
   [[ ! -e /run/lossy ]] || { nft delete table inet lab && rm /run/lossy; }
 }
 
+# Undoes whatever a test did to the network. Soft-RoCE breaks a device's connection manager for good
+# when its interface is set down, so such a device is made anew.
+restore_network() {
+  local device
+  heal
+  if [[ -d /sys/module/sch_netem ]]; then
+    for device in eth0 eth1 near0 far0; do tc qdisc del dev "$device" root; done
+  fi
+  [[ ! -d /sys/module/nf_tables ]] || nft flush ruleset
+  ip -force -batch /run/network
+  for device in $(rdma resource show qp type GSI state ERR | awk -F '[ /]' '{ print $2 }'); do
+    rdma link delete "$device"
+    grep " $device " /run/network.rdma | xargs rdma
+  done
+  rm -f /run/disturbed
+} 2>/dev/null
+
 # with_xrc COMMAND...: runs COMMAND under the XRC stand-in.
 with_xrc() {
   LD_PRELOAD=$LAB_XRC "$@"
@@ -78,4 +95,4 @@ finish() {
   done
 }
 
-export -f barrier pause wait_until lose lost heal with_xrc in_own_group finish
+export -f barrier pause wait_until lose lost heal restore_network with_xrc in_own_group finish

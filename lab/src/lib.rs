@@ -92,10 +92,19 @@ impl Change {
         )
     }
 
-    /// Takes an interface down. Dropping the change brings it back with its addresses and routes.
+    /// Pulls the cable of `near0` or `far0`, whose port goes down until the change is dropped.
     pub fn link_down(interface: &str) -> Self {
         Self::new(
-            &format!("ip link set {interface} down"),
+            &format!("ip link set {interface}-port down"),
+            &format!("ip link set {interface}-port up"),
+        )
+    }
+
+    /// Sets an interface down, as an administrator would. Soft-RoCE then fails every QP of its
+    /// device, and makes no connection there again until the test has ended.
+    pub fn interface_down(interface: &str) -> Self {
+        Self::new(
+            &format!(": >/run/disturbed; ip link set {interface} down"),
             "ip -force -batch /run/network 2>/dev/null || true",
         )
     }

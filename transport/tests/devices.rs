@@ -23,7 +23,7 @@ fn the_list_is_empty_unless_the_kernel_and_the_build_have_rdma() {
 #[test]
 #[ignore = "needs the lab"]
 fn lab_devices_are_described() {
-    let _down = verbus_lab::Change::link_down("eth1");
+    let _down = verbus_lab::Change::interface_down("eth1");
     let list = devices::list().unwrap();
     let names: Vec<_> = list.iter().map(|device| &device.name).collect();
     assert_eq!(names, ["rxe0", "rxe1", "rxe_far", "rxe_near"]);

@@ -160,7 +160,7 @@ fn buffers_go_round_and_the_last_packets_outlive_their_port() {
         }
         client.flush();
     };
-    // Packets that cross a veth pair on different CPUs may swap places.
+    // Packets that cross a wire on different CPUs may swap places.
     let is_all = |mut received: Vec<Vec<u8>>| {
         received.sort_by_key(|packet| (packet[1], packet[0]));
         received == packets
@@ -299,8 +299,8 @@ fn a_group_reaches_this_host_and_another_but_not_its_senders() {
 fn members_rejoin_after_the_link_has_been_down() {
     let (mut sender, group) = join("near0", Role::Sender);
     let (mut receiver, _) = join("far0", Role::Receiver);
-    let down = Change::link_down("near0");
-    // On Soft-RoCE a send that finds no route breaks the QP.
+    let down = Change::interface_down("near0");
+    // That has broken the QP too, which must come back under the same number.
     send(&mut sender, group.peer, b"lost");
     assert_says(
         Some(left(&mut sender)),
@@ -319,6 +319,18 @@ fn members_rejoin_after_the_link_has_been_down() {
             .contains(&b"back".to_vec())
             .then_some(())
     });
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn a_pulled_cable_is_reported_and_peers_are_found_again_afterwards() {
+    let (mut member, _) = join("far0", Role::Receiver);
+    let pulled = Change::link_down("far0");
+    assert_says(Some(left(&mut member)), ErrorKind::Unreachable, "is down");
+    drop(pulled);
+    joined(&mut member);
+    let (_server, number) = listen(FAR);
+    dial(&address(FAR, number));
 }
 
 #[test]
