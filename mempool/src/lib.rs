@@ -5,6 +5,7 @@
 mod buffer;
 mod pool;
 mod region;
+pub mod ring;
 
 pub use buffer::Buffer;
 pub use pool::{Pool, SizeClass};

@@ -82,6 +82,8 @@ pub enum Answer {
     Refused(String),
     /// There is a server, without this service. The text says what it has.
     UnknownService(String),
+    /// What the dialler wants is not here now, and may be later.
+    Absent(String),
 }
 
 impl Hello {
@@ -156,6 +158,7 @@ impl Answer {
             }
             Self::Refused(reason) => out.put([3]).bytes(cut(reason, REASON_LEN_MAX).as_bytes()),
             Self::UnknownService(has) => out.put([4]).bytes(cut(has, REASON_LEN_MAX).as_bytes()),
+            Self::Absent(what) => out.put([5]).bytes(cut(what, REASON_LEN_MAX).as_bytes()),
         };
         out.0
     }
@@ -181,6 +184,7 @@ impl Answer {
             }
             [3] => Self::Refused(input.text(REASON_LEN_MAX)?),
             [4] => Self::UnknownService(input.text(REASON_LEN_MAX)?),
+            [5] => Self::Absent(input.text(REASON_LEN_MAX)?),
             _ => return Err(BAD.into()),
         })
     }

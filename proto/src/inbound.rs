@@ -35,6 +35,8 @@ pub enum Delivery<'a> {
     },
     /// The publisher ended the stream.
     End,
+    /// The publisher was lost before it ended the stream. No record says so; the transport does.
+    Interrupted,
 }
 
 #[derive(Debug, Clone)]

@@ -27,7 +27,13 @@ pub enum ErrorKind {
     PeerLost,
     /// The peer has another version, or sent bytes that make no sense.
     Protocol,
-    /// The node was closed.
+    /// The server does not have the service.
+    UnknownService,
+    /// A message, request or reply is over a size limit.
+    TooLarge,
+    /// A message is not of the type asked for, or cannot be encoded or decoded.
+    Codec,
+    /// The stream has ended.
     Closed,
     /// Any other failure of the operating system or the device.
     Io,
@@ -99,3 +105,96 @@ impl fmt::Debug for Error {
 }
 
 impl std::error::Error for Error {}
+
+/// Why a message or request was not accepted. Nothing of it was sent.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SendError {
+    /// There is no room now. Wait for the handle to be ready, then try again.
+    BackPressured,
+    /// Retrying cannot help. Split the message, or raise `max_message` on both ends.
+    #[non_exhaustive]
+    TooLarge {
+        /// The message's size in bytes.
+        len: usize,
+        /// The limit.
+        len_max: usize,
+    },
+    /// Another publisher of this node has a loan open. Send or drop that first.
+    LoanOpen,
+    /// The value cannot be encoded by its schema's codec.
+    Unencodable,
+    /// The stream has ended. Make a new publisher.
+    Closed,
+}
+
+impl SendError {
+    /// Refuses `len` if it is over `len_max`.
+    #[inline]
+    pub(crate) fn check_len(len: usize, len_max: usize) -> Result<(), Self> {
+        if len > len_max { Err(Self::TooLarge { len, len_max }) } else { Ok(()) }
+    }
+}
+
+impl fmt::Display for SendError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::TooLarge { len, len_max } => return f.write_str(&too_large(*len, *len_max)),
+            Self::BackPressured => "no room: the receiver is behind; wait, then try again",
+            Self::LoanOpen => "another loan is open on this node; send or drop it first",
+            Self::Unencodable => "the value cannot be encoded by its schema's codec",
+            Self::Closed => "the stream has ended; make a new publisher",
+        })
+    }
+}
+
+impl std::error::Error for SendError {}
+
+impl From<SendError> for Error {
+    fn from(error: SendError) -> Self {
+        let kind = match error {
+            SendError::BackPressured => ErrorKind::Exhausted,
+            SendError::TooLarge { .. } => ErrorKind::TooLarge,
+            SendError::LoanOpen => ErrorKind::InUse,
+            SendError::Unencodable => ErrorKind::Codec,
+            SendError::Closed => ErrorKind::Closed,
+        };
+        Self::new(kind, error.to_string())
+    }
+}
+
+pub(crate) fn too_large(len: usize, len_max: usize) -> String {
+    format!(
+        "a message of {len} bytes is over the limit of {len_max}; \
+         split it, or raise `?max_message=` on both ends, up to 1GiB"
+    )
+}
+
+/// Why a request ended without a reply. It is never retried behind the caller's back.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CallError {
+    /// No server saw the request, so it is safe to send again.
+    NeverSent(Error),
+    /// The server may or may not have acted on it: the deadline passed or the server was lost.
+    OutcomeUnknown(Error),
+    /// The server answered with this error.
+    Failed(String),
+}
+
+impl fmt::Display for CallError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NeverSent(cause) => write!(f, "request never sent: {cause}"),
+            Self::OutcomeUnknown(cause) => write!(f, "request's outcome unknown: {cause}"),
+            Self::Failed(reason) => write!(f, "the server answered with an error: {reason}"),
+        }
+    }
+}
+
+impl std::error::Error for CallError {}
+
+/// Words a peer's nonsense.
+pub(crate) fn protocol(cause: impl fmt::Display) -> Error {
+    Error::new(ErrorKind::Protocol, cause.to_string())
+}

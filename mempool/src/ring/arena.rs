@@ -1,0 +1,72 @@
+//! Hands out space for large bodies, which are freed in the order that they were sent.
+
+use std::collections::VecDeque;
+
+use super::layout::{Geometry, LINE};
+
+/// Enough for a full window of the smallest bodies that go in the arena.
+const BODIES_MAX: usize = 4 * Geometry::ARENA_RINGS + 2;
+
+#[derive(Debug, Clone, Copy)]
+struct Body {
+    offset: usize,
+    end: usize,
+    /// Free once every reader has reached this position of the ring.
+    freed_at: u64,
+}
+
+#[derive(Debug)]
+pub(super) struct Arena {
+    len: usize,
+    window: usize,
+    in_use: VecDeque<Body>,
+}
+
+impl Arena {
+    pub(super) fn new(geometry: &Geometry) -> Self {
+        let window = Geometry::ARENA_RINGS * geometry.ring;
+        Self {
+            len: geometry.arena,
+            window,
+            in_use: VecDeque::with_capacity(BODIES_MAX),
+        }
+    }
+
+    /// Where `len` bytes fit now. The lowest place wins, so that few pages are ever touched.
+    pub(super) fn find(&self, len: usize) -> Option<usize> {
+        let (Some(oldest), Some(newest)) = (self.in_use.front(), self.in_use.back()) else {
+            return (len <= self.len).then_some(0);
+        };
+        let used: usize = self.in_use.iter().map(|body| body.end - body.offset).sum();
+        if self.in_use.len() >= 2 && (used + len > self.window || self.in_use.len() == BODIES_MAX) {
+            return None;
+        }
+        if newest.offset < oldest.offset {
+            (newest.end + len <= oldest.offset).then_some(newest.end)
+        } else if len <= oldest.offset {
+            Some(0)
+        } else {
+            (newest.end + len <= self.len).then_some(newest.end)
+        }
+    }
+
+    pub(super) fn occupy(&mut self, offset: usize, len: usize, freed_at: u64) {
+        let end = (offset + len).next_multiple_of(LINE as usize);
+        self.in_use.push_back(Body {
+            offset,
+            end,
+            freed_at,
+        });
+    }
+
+    /// The position that readers must reach to free the oldest body.
+    pub(super) fn oldest(&self) -> Option<u64> {
+        self.in_use.front().map(|body| body.freed_at)
+    }
+
+    pub(super) fn free_until(&mut self, position: u64) {
+        while self.oldest().is_some_and(|freed_at| freed_at <= position) {
+            self.in_use.pop_front();
+        }
+    }
+}

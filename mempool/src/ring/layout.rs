@@ -1,0 +1,147 @@
+//! Where everything is in a ring's two files.
+//!
+//! The *data* file, which only the writer can change, holds a preamble, the topic table, the
+//! arena and the ring. The *control* file holds what readers write.
+
+use verbus_proto::record::Header;
+
+/// The version of this layout. Peers that differ refuse each other.
+pub const LAYOUT_VERSION: u64 = 1;
+
+/// The most readers of one ring.
+pub const READERS_MAX: usize = 64;
+
+/// A cache line, and the alignment of frames.
+pub(super) const LINE: u64 = 64;
+
+/// Kept free behind the slowest reader: for the cleared word, and for the frames that the
+/// writer must always be able to write.
+pub(super) const SLACK: u64 = 4 * LINE;
+
+/// Set in a header when another record of the same frame follows.
+pub(super) const MORE: u64 = 1 << 29;
+
+/// The two header bits that tell even laps from odd ones, and both from zeros.
+pub(super) const LAP_BITS: u64 = 3 << 30;
+
+/// Parts of the data file are multiples of this, which is a multiple of every page size.
+pub(super) const GRAIN: usize = 64 << 10;
+
+/// The sizes of a ring, and its policy.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Geometry {
+    /// Bytes in the ring: a power of two.
+    pub ring: usize,
+    /// Bytes for the bodies that are too long for the ring. Only those in use take memory.
+    pub arena: usize,
+    /// Bytes for topic names, likewise.
+    pub topics: usize,
+    /// Whether the writer overtakes slow readers instead of waiting.
+    pub lossy: bool,
+}
+
+impl Geometry {
+    /// A ring of `ring` bytes for bodies of up to `len_max`, with `topics` bytes for names.
+    pub fn new(ring: usize, len_max: usize, topics: usize, lossy: bool) -> Self {
+        let arena = (2 * len_max + Self::ARENA_RINGS * ring).next_multiple_of(GRAIN);
+        Self {
+            ring,
+            arena,
+            topics: topics.next_multiple_of(GRAIN),
+            lossy,
+        }
+    }
+
+    /// Past two bodies, the arena in use is held to this many rings, so that it stays in cache.
+    pub(super) const ARENA_RINGS: usize = 4;
+
+    /// The longest body that goes in the ring itself.
+    #[inline]
+    pub(super) fn inline_len_max(&self) -> usize {
+        self.ring / 4
+    }
+
+    /// How far a reader gets before it publishes its cursor, and a writer before it looks.
+    #[inline]
+    pub(super) fn step(&self) -> u64 {
+        self.ring as u64 / 8
+    }
+
+    /// The lap bits of a header at `position`.
+    #[inline]
+    pub(super) fn lap(&self, position: u64) -> u64 {
+        if position & self.ring as u64 == 0 {
+            1 << 30
+        } else {
+            2 << 30
+        }
+    }
+}
+
+/// A word that the writer shares with all readers.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Shared {
+    /// Lossy: positions before this may be overwritten.
+    Overwritten,
+    /// Lossy: the latest position record, where an overtaken reader goes on.
+    Resume,
+    /// Bytes of the topic table in use.
+    TopicsLen,
+}
+
+impl Shared {
+    /// Its offset in the data file, after the geometry. Each has its own pair of lines.
+    #[inline]
+    pub(super) fn offset(self) -> usize {
+        128 * (1 + self as usize)
+    }
+}
+
+/// A word of the control file.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Control {
+    /// A bit for each reader that wants waking.
+    Sleepers,
+    /// Not zero while the writer wants waking.
+    WriterAsleep,
+    /// How far a reader has read.
+    Cursor(usize),
+    /// The number of the next message that it will read.
+    Sequence(usize),
+    /// One more than the position where it starts, or zero until it is admitted.
+    Start(usize),
+}
+
+impl Control {
+    /// The file's length.
+    pub(super) const LEN: usize = 128 * (2 + READERS_MAX);
+
+    /// Its offset. Readers are 128 bytes apart, since cores fetch lines in pairs.
+    #[inline]
+    pub(super) fn offset(self) -> usize {
+        let slot = |slot: usize| 128 * (2 + slot % READERS_MAX);
+        match self {
+            Self::Sleepers => 0,
+            Self::WriterAsleep => 128,
+            Self::Cursor(reader) => slot(reader),
+            Self::Sequence(reader) => slot(reader) + 8,
+            Self::Start(reader) => slot(reader) + 16,
+        }
+    }
+}
+
+/// Where a frame that has bytes up to `position` ends.
+#[inline]
+pub(super) fn line_up(position: u64) -> u64 {
+    (position + LINE - 1) & !(LINE - 1)
+}
+
+/// The bytes that a record takes inside a frame.
+#[inline]
+pub(super) fn span(header: Header) -> u64 {
+    verbus_proto::record::footprint(header.body_len()) as u64
+}
+
+/// The body of a [`Kind::LARGE`](verbus_proto::record::Kind::LARGE) record: offset in the arena,
+/// then length and kind as 32 bits each.
+pub(super) const DESCRIPTOR_LEN: usize = 16;

@@ -1,0 +1,316 @@
+//! The mappings behind a ring. All of the ring's unsafe code that touches memory is here.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+pub(super) use std::sync::atomic::fence;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+use super::layout::{Control, GRAIN, Geometry, LAYOUT_VERSION, Shared};
+
+const MAGIC: u64 = u64::from_le_bytes(*b"verbring");
+
+/// No part of a data file is larger.
+const PART_LEN_MAX: u64 = 1 << 33;
+
+/// A shared mapping that is unmapped on drop.
+#[derive(Debug)]
+struct Mapping {
+    start: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: it only owns address space; what is done with the bytes is `Memory`'s concern.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// Maps `len` bytes of `file`, followed by its last `mirrored` bytes again.
+    fn new(
+        file: BorrowedFd<'_>,
+        len: usize,
+        mirrored: usize,
+        access: ProtFlags,
+    ) -> io::Result<Self> {
+        // SAFETY: the kernel picks unused addresses. Those past the file are replaced below.
+        let start = unsafe {
+            mm::mmap(
+                ptr::null_mut(),
+                len + mirrored,
+                access,
+                MapFlags::SHARED,
+                file,
+                0,
+            )
+        }?;
+        let start = NonNull::new(start.cast::<u8>()).ok_or(io::ErrorKind::OutOfMemory)?;
+        let mapping = Self {
+            start,
+            len: len + mirrored,
+        };
+        if mirrored > 0 {
+            // Faulted in now, so that no message pays for it.
+            let flags = MapFlags::SHARED | MapFlags::FIXED | MapFlags::POPULATE;
+            let offset = len - mirrored;
+            for at in [offset, len] {
+                // SAFETY: replaces a part of the mapping just made, which nothing refers to yet.
+                unsafe {
+                    mm::mmap(
+                        start.as_ptr().add(at).cast(),
+                        mirrored,
+                        access,
+                        flags,
+                        file,
+                        offset as u64,
+                    )
+                }?;
+            }
+        }
+        Ok(mapping)
+    }
+
+    /// A pointer to `len` bytes at `offset`.
+    #[inline]
+    fn range(&self, offset: usize, len: usize) -> *mut u8 {
+        assert!(offset <= self.len && len <= self.len - offset);
+        // SAFETY: inside the mapping, as just checked.
+        unsafe { self.start.as_ptr().add(offset) }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: ours, and every reference into it borrowed a `Memory` that is gone.
+        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
+    }
+}
+
+/// One process's view of a ring. Clones share the mappings.
+#[derive(Debug, Clone)]
+pub struct Memory {
+    geometry: Geometry,
+    /// The ring, mapped twice in a row so that no frame wraps.
+    ring: NonNull<u8>,
+    control: NonNull<u8>,
+    writable: bool,
+    mappings: Arc<[Mapping; 2]>,
+}
+
+// SAFETY: the pointers are into `mappings`. Words are accessed atomically, and bytes only under
+// the contracts of the unsafe methods.
+unsafe impl Send for Memory {}
+// SAFETY: as above.
+unsafe impl Sync for Memory {}
+
+impl Memory {
+    /// Makes a ring, with the data and control files to pass to readers.
+    ///
+    /// The files have no name, so the kernel frees them with their last user, and no full
+    /// file system can fault them. They are sealed against resizing, and the data file against
+    /// any writing but ours.
+    pub fn create(geometry: Geometry) -> io::Result<(Self, [OwnedFd; 2])> {
+        assert!(geometry.ring.is_power_of_two() && geometry.ring >= GRAIN);
+        let make = |name, len: usize| {
+            let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+            fs::ftruncate(&file, len as u64)?;
+            fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
+            io::Result::Ok(file)
+        };
+        let files = [
+            make("verbus-ring", data_len(&geometry))?,
+            make("verbus-cursors", Control::LEN)?,
+        ];
+        let Geometry {
+            ring,
+            arena,
+            topics,
+            lossy,
+        } = geometry;
+        let preamble = [
+            MAGIC,
+            LAYOUT_VERSION,
+            ring as u64,
+            arena as u64,
+            topics as u64,
+            lossy.into(),
+        ];
+        rustix::io::pwrite(&files[0], preamble.map(u64::to_le_bytes).as_flattened(), 0)?;
+        let memory = Self::map(&files, geometry, true)?;
+        // Kernels before 5.1 lack this seal. Readers then map read-only of their own accord.
+        let _ = fs::fcntl_add_seals(&files[0], SealFlags::FUTURE_WRITE);
+        Ok((memory, files))
+    }
+
+    /// Maps a peer's ring to read it, after checking that its files are what they claim.
+    pub fn open(files: &[OwnedFd; 2]) -> io::Result<Self> {
+        let refuse = |why: String| io::Error::new(io::ErrorKind::InvalidData, why);
+        let mut preamble = [[0; 8]; 6];
+        rustix::io::pread(&files[0], preamble.as_flattened_mut(), 0)?;
+        let [magic, version, ring, arena, topics, lossy] = preamble.map(u64::from_le_bytes);
+        if magic == MAGIC && version != LAYOUT_VERSION {
+            return Err(refuse(format!(
+                "its layout has version {version} and ours {LAYOUT_VERSION}; \
+                 run one release on both ends"
+            )));
+        }
+        let sane = |len: &u64| *len <= PART_LEN_MAX && len.is_multiple_of(GRAIN as u64);
+        if magic != MAGIC || !ring.is_power_of_two() || ![ring, arena, topics].iter().all(sane) {
+            return Err(refuse("it is not a verbus ring".into()));
+        }
+        let (ring, arena, topics) = (ring as usize, arena as usize, topics as usize);
+        let geometry = Geometry {
+            ring,
+            arena,
+            topics,
+            lossy: lossy != 0,
+        };
+        for (file, len) in files.iter().zip([data_len(&geometry), Control::LEN]) {
+            // Otherwise the peer could shrink the file and have us killed by SIGBUS.
+            let sealed = fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK);
+            if !sealed || (fs::fstat(file)?.st_size as u64) < len as u64 {
+                return Err(refuse(
+                    "its files are not sealed at the size that it claims".into(),
+                ));
+            }
+        }
+        Self::map(files, geometry, false)
+    }
+
+    fn map(files: &[OwnedFd; 2], geometry: Geometry, writable: bool) -> io::Result<Self> {
+        let both = ProtFlags::READ | ProtFlags::WRITE;
+        let (len, access) = (
+            data_len(&geometry),
+            if writable { both } else { ProtFlags::READ },
+        );
+        let data = Mapping::new(files[0].as_fd(), len, geometry.ring, access)?;
+        let control = Mapping::new(files[1].as_fd(), Control::LEN, 0, both)?;
+        let ring = data.range(len - geometry.ring, 2 * geometry.ring);
+        let ring = NonNull::new(ring).ok_or(io::ErrorKind::OutOfMemory)?;
+        Ok(Self {
+            geometry,
+            ring,
+            control: control.start,
+            writable,
+            mappings: Arc::new([data, control]),
+        })
+    }
+
+    /// The ring's sizes and policy.
+    #[inline]
+    pub fn geometry(&self) -> &Geometry {
+        &self.geometry
+    }
+
+    pub(super) fn is_writable(&self) -> bool {
+        self.writable
+    }
+
+    #[inline]
+    pub(super) fn control(&self, word: Control) -> &AtomicU64 {
+        // SAFETY: every offset is aligned and under `Control::LEN`; all access is atomic.
+        unsafe { self.control.add(word.offset()).cast().as_ref() }
+    }
+
+    /// Readers map this read-only, and so may only load it, relaxed.
+    #[inline]
+    pub(super) fn shared(&self, word: Shared) -> &AtomicU64 {
+        // SAFETY: aligned and inside the preamble's grain; all access is atomic.
+        unsafe { self.mappings[0].start.add(word.offset()).cast().as_ref() }
+    }
+
+    /// The word at `position`, rounded down. Readers may only load it, relaxed.
+    #[inline]
+    pub(super) fn word(&self, position: u64) -> &AtomicU64 {
+        // SAFETY: masked into the ring and aligned.
+        unsafe {
+            self.ring
+                .add(position as usize & (self.geometry.ring - 8))
+                .cast()
+                .as_ref()
+        }
+    }
+
+    /// `len` bytes of the ring from `position`.
+    ///
+    /// # Safety
+    /// `len` is at most the ring's size.
+    #[inline]
+    pub(super) unsafe fn in_ring(&self, position: u64, len: usize) -> Bytes {
+        // SAFETY: masked into the first copy of the ring, and the second follows it.
+        Bytes(
+            unsafe {
+                self.ring
+                    .as_ptr()
+                    .add(position as usize & (self.geometry.ring - 1))
+            },
+            len,
+        )
+    }
+
+    /// `len` bytes of the arena from `offset`, if they are inside it and start on a word.
+    pub(super) fn in_arena(&self, offset: usize, len: usize) -> Option<Bytes> {
+        self.in_part(
+            GRAIN + self.geometry.topics,
+            self.geometry.arena,
+            offset,
+            len,
+        )
+    }
+
+    /// The same for the topic table.
+    pub(super) fn in_topics(&self, offset: usize, len: usize) -> Option<Bytes> {
+        self.in_part(GRAIN, self.geometry.topics, offset, len)
+    }
+
+    fn in_part(&self, start: usize, part_len: usize, offset: usize, len: usize) -> Option<Bytes> {
+        let inside = offset.is_multiple_of(8) && offset.checked_add(len)? <= part_len;
+        inside.then(|| Bytes(self.mappings[0].range(start + offset, len), len))
+    }
+}
+
+fn data_len(geometry: &Geometry) -> usize {
+    GRAIN + geometry.topics + geometry.arena + geometry.ring
+}
+
+/// A range of a [`Memory`] that starts on a word. Every method needs that memory to be alive.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Bytes(*mut u8, usize);
+
+impl Bytes {
+    /// # Safety
+    /// Nobody writes the range while the result lives.
+    #[inline]
+    pub(super) unsafe fn borrow<'a>(self) -> &'a [u8] {
+        // SAFETY: mapped and initialised; the caller vouches for the rest.
+        unsafe { std::slice::from_raw_parts(self.0, self.1) }
+    }
+
+    /// # Safety
+    /// The memory is writable, and nobody else has borrowed the range while the result lives.
+    #[inline]
+    pub(super) unsafe fn borrow_mut<'a>(self) -> &'a mut [u8] {
+        // SAFETY: mapped and initialised; the caller vouches for the rest.
+        unsafe { std::slice::from_raw_parts_mut(self.0, self.1) }
+    }
+
+    /// Ends the writing that `borrow_mut` began. Only the model checker has anything to do.
+    #[inline]
+    pub(super) fn written(self) {}
+
+    /// Copies a range that the writer may be overwriting, in whole words.
+    ///
+    /// # Safety
+    /// The memory is alive.
+    #[inline]
+    pub(super) unsafe fn copy_to(self, words: &mut [u64]) {
+        for (index, word) in words[..self.1.div_ceil(8)].iter_mut().enumerate() {
+            // SAFETY: aligned, and parts of the file end on a word, so the last one is mapped.
+            *word = unsafe { &*self.0.cast::<AtomicU64>().add(index) }.load(Ordering::Relaxed);
+        }
+    }
+}

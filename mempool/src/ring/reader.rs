@@ -1,0 +1,295 @@
+//! The reading end of a ring. It trusts nothing that it loads.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::compiler_fence;
+
+use verbus_proto::record::{Header, Kind, Malformed, Record};
+
+use super::layout::{
+    Control, DESCRIPTOR_LEN, LAP_BITS, LINE, MORE, READERS_MAX, Shared, line_up, span,
+};
+use super::memory::{Bytes, Memory, fence};
+
+/// What [`Reader::read`] found.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Read<'a> {
+    /// The next record. A reader that was overtaken gets a position record first.
+    Record(Record<'a>),
+    /// A record whose body has this many bytes, over the reader's limit. It has only the first 8.
+    TooLarge(Record<'a>, usize),
+    /// Nothing, for now.
+    Empty,
+}
+
+/// One reader of a ring.
+#[derive(Debug)]
+pub struct Reader {
+    memory: Memory,
+    slot: usize,
+    position: u64,
+    published: u64,
+    /// The cursor is due to be published on reaching here.
+    publish_at: u64,
+    /// Whether bodies are borrowed where they lie, rather than copied.
+    borrows: bool,
+    len_max: usize,
+    /// The longest body that takes the quick way: 0 where none may.
+    quick_len_end: usize,
+    copy: Vec<u64>,
+}
+
+impl Reader {
+    /// Starts reading as `slot`, and returns the first message's number, or `None` if the writer
+    /// has not admitted that reader yet. With `copy`, even a lossless ring's bodies are copied.
+    ///
+    /// Borrowed bodies stay unchanged as long as the writer follows the protocol. That is the
+    /// one thing taken on trust, and copying removes it.
+    pub fn admitted(
+        memory: &Memory,
+        slot: usize,
+        len_max: usize,
+        copy: bool,
+    ) -> Option<(Self, u64)> {
+        let slot = slot % READERS_MAX;
+        let start = memory
+            .control(Control::Start(slot))
+            .load(Acquire)
+            .checked_sub(1)?;
+        // Masked so that no claim of the writer's can misalign or overflow a position.
+        let position = start & !(LINE - 1) & (u64::MAX >> 1);
+        let geometry = memory.geometry();
+        let borrows = !copy && !geometry.lossy;
+        let reader = Self {
+            memory: memory.clone(),
+            slot,
+            position,
+            published: position,
+            publish_at: position + geometry.step(),
+            borrows,
+            len_max,
+            quick_len_end: if borrows {
+                len_max.min(geometry.inline_len_max()) + 1
+            } else {
+                0
+            },
+            copy: Vec::new(),
+        };
+        Some((
+            reader,
+            memory.control(Control::Sequence(slot)).load(Relaxed),
+        ))
+    }
+
+    /// The header at the cursor, if it has been committed.
+    #[inline]
+    fn peek(&self) -> Option<Header> {
+        let word = self.memory.word(self.position).load(Relaxed);
+        if word & LAP_BITS != self.memory.geometry().lap(self.position) {
+            return None;
+        }
+        // Pairs with `Writer::publish`. A fence, since only relaxed loads suit read-only memory.
+        fence(Acquire);
+        Some(Header(word))
+    }
+
+    /// Whether `read` has something to do.
+    #[inline]
+    pub fn is_ready(&self) -> bool {
+        self.peek().is_some() || (self.memory.geometry().lossy && self.is_overtaken())
+    }
+
+    /// Reads the next record. It stays valid until the reader is next used.
+    #[inline]
+    pub fn read(&mut self) -> Result<Read<'_>, Malformed> {
+        let header = match self.peek() {
+            Some(header)
+                if header.body_len() < self.quick_len_end && header.kind() != Kind::LARGE =>
+            {
+                header
+            }
+            None if self.borrows => return Ok(Read::Empty),
+            header => return self.read_slowly(header),
+        };
+        // SAFETY: at most a quarter ring, and the writer stays behind the published cursor,
+        // which moves past this record only in a later call.
+        let body = unsafe {
+            self.memory
+                .in_ring(self.position + 8, header.body_len())
+                .borrow()
+        };
+        self.advance(header);
+        Ok(Read::Record(Record {
+            kind: header.kind(),
+            tag: header.tag(),
+            body,
+        }))
+    }
+
+    #[inline]
+    fn advance(&mut self, header: Header) {
+        // A branch, not arithmetic: the next line's address must not wait for this line's
+        // contents, or cache misses queue up one behind another.
+        if header.0 & MORE == 0 && span(header) <= LINE && self.position.is_multiple_of(LINE) {
+            self.position += LINE;
+        } else {
+            compiler_fence(SeqCst);
+            let end = self.position + span(header);
+            self.position = if header.0 & MORE == 0 {
+                line_up(end)
+            } else {
+                end
+            };
+        }
+    }
+
+    fn read_slowly(&mut self, header: Option<Header>) -> Result<Read<'_>, Malformed> {
+        let found = header.map(|header| self.fetch(header)).transpose();
+        // Checked first: what an overtaken reader loaded is not the writer's fault.
+        if self.memory.geometry().lossy && self.is_overtaken() {
+            self.position =
+                self.memory.shared(Shared::Resume).load(Relaxed) & !(LINE - 1) & (u64::MAX >> 1);
+            fence(Acquire);
+            return Ok(Read::Empty);
+        }
+        let (Some(header), Some((kind, len, bytes))) = (header, found?) else {
+            return Ok(Read::Empty);
+        };
+        self.advance(header);
+        if header.kind() == Kind::LARGE {
+            // The writer may be waiting for this very body.
+            self.publish_at = 0;
+        }
+        let kept = if self.is_too_large(kind, len) {
+            len.min(8)
+        } else {
+            len
+        };
+        let body = if self.borrows {
+            // SAFETY: as in `read`.
+            unsafe { bytes.borrow() }
+        } else {
+            // SAFETY: `fetch` filled at least `kept` bytes, and any word is eight valid bytes.
+            unsafe { std::slice::from_raw_parts(self.copy.as_ptr().cast(), kept) }
+        };
+        let record = Record {
+            kind,
+            tag: header.tag(),
+            body,
+        };
+        Ok(if self.is_too_large(kind, len) {
+            Read::TooLarge(record, len)
+        } else {
+            Read::Record(record)
+        })
+    }
+
+    fn is_too_large(&self, kind: Kind, len: usize) -> bool {
+        len > self.len_max && kind != Kind::POSITION
+    }
+
+    /// Finds the record's kind, length and body, and copies the body unless we borrow.
+    fn fetch(&mut self, header: Header) -> Result<(Kind, usize, Bytes), Malformed> {
+        const OUTSIDE: Malformed = Malformed("a record that lies outside its ring");
+        let (mut kind, mut len, mut arena_offset) = (header.kind(), header.body_len(), None);
+        if len > self.memory.geometry().inline_len_max()
+            || (kind == Kind::LARGE && len != DESCRIPTOR_LEN)
+        {
+            return Err(OUTSIDE);
+        }
+        if kind == Kind::LARGE {
+            let [offset, about] =
+                [8, 16].map(|at| u64::from_le(self.memory.word(self.position + at).load(Relaxed)));
+            (kind, len) = (Kind((about >> 32) as u8), about as u32 as usize);
+            arena_offset = Some(offset as usize);
+        }
+        let kept = if self.is_too_large(kind, len) {
+            len.min(8)
+        } else {
+            len
+        };
+        let bytes = match arena_offset {
+            Some(offset) => self.memory.in_arena(offset, kept).ok_or(OUTSIDE)?,
+            // SAFETY: at most a quarter ring, as checked above.
+            None => unsafe { self.memory.in_ring(self.position + 8, kept) },
+        };
+        if !self.borrows {
+            if self.copy.len() < kept.div_ceil(8) {
+                self.copy.resize(kept.div_ceil(8), 0);
+            }
+            // SAFETY: `self.memory` is alive.
+            unsafe { bytes.copy_to(&mut self.copy) };
+        }
+        Ok((kind, len, bytes))
+    }
+
+    #[inline]
+    fn is_overtaken(&self) -> bool {
+        // Pairs with the fence in `Writer::overtake`.
+        fence(Acquire);
+        let overwritten = self.memory.shared(Shared::Overwritten).load(Relaxed);
+        fence(Acquire);
+        self.position < overwritten
+    }
+
+    /// Whether so much has been read that the writer should hear of it at once.
+    #[inline]
+    pub fn must_publish(&self) -> bool {
+        self.position >= self.publish_at
+    }
+
+    /// Gives the writer what has been read, with the number of the next message. Returns whether
+    /// the writer is asleep and must be woken.
+    #[inline]
+    pub fn publish(&mut self, sequence: u64) -> bool {
+        if self.position == self.published {
+            return false;
+        }
+        self.published = self.position;
+        self.publish_at = self.position + self.memory.geometry().step();
+        self.memory
+            .control(Control::Sequence(self.slot))
+            .store(sequence, Relaxed);
+        // Release pairs with `Writer::slowest`.
+        self.memory
+            .control(Control::Cursor(self.slot))
+            .store(self.position, Release);
+        // Unfenced, like `Writer::has_sleepers` and for the same reason.
+        compiler_fence(SeqCst);
+        let asleep = self.memory.control(Control::WriterAsleep);
+        asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0
+    }
+}
+
+/// What a reader can do before it is admitted, too.
+impl Memory {
+    /// Whether the writer has admitted `reader`.
+    pub fn has_admitted(&self, reader: usize) -> bool {
+        self.control(Control::Start(reader)).load(Relaxed) != 0
+    }
+
+    /// Asks the writer to wake `reader` after its next commit, or withdraws that. Returns whether
+    /// the request is news, in which case a commit under way may miss it.
+    pub fn request_wake(&self, reader: usize, on: bool) -> bool {
+        let (sleepers, bit) = (self.control(Control::Sleepers), 1 << (reader % READERS_MAX));
+        let before = if on {
+            sleepers.fetch_or(bit, SeqCst)
+        } else {
+            sleepers.fetch_and(!bit, SeqCst)
+        };
+        fence(SeqCst);
+        on && before & bit == 0
+    }
+
+    /// A copy of the topic table from `offset` on: whole records, unless the writer is faulty.
+    pub fn topics_from(&self, offset: usize) -> Vec<u8> {
+        let len = (self.shared(Shared::TopicsLen).load(Relaxed) as usize).saturating_sub(offset);
+        fence(Acquire);
+        let Some(bytes) = self.in_topics(offset, len) else {
+            return Vec::new();
+        };
+        let mut words = vec![0; len.div_ceil(8)];
+        // SAFETY: `self` is alive.
+        unsafe { bytes.copy_to(&mut words) };
+        words.into_iter().flat_map(u64::to_ne_bytes).collect()
+    }
+}

@@ -1,0 +1,147 @@
+use fastrand::Rng;
+use verbus_proto::record::Kind;
+
+use super::{Geometry, Memory, Read, Reader, Writer};
+
+const RING: usize = 64 << 10;
+const LEN_MAX: usize = 200_000;
+
+fn ring(lossy: bool, readers: usize) -> (Writer, Vec<Reader>) {
+    let (memory, files) = Memory::create(Geometry::new(RING, LEN_MAX, 0, lossy)).unwrap();
+    // SAFETY: the only writer.
+    let mut writer = unsafe { Writer::new(memory, 0) };
+    let readers = (0..readers).map(|slot| {
+        let memory = Memory::open(&files).unwrap();
+        assert!(Reader::admitted(&memory, slot, LEN_MAX, false).is_none());
+        writer.admit(slot);
+        Reader::admitted(&memory, slot, LEN_MAX, slot == 1)
+            .unwrap()
+            .0
+    });
+    let readers = readers.collect();
+    (writer, readers)
+}
+
+/// Returns how many messages the readers missed.
+fn random_traffic(seed: u64, lossy: bool) -> u64 {
+    let (mut rng, (mut writer, mut readers)) = (Rng::with_seed(seed), ring(lossy, 2));
+    let (mut lens, mut next, mut lost) = (Vec::new(), [0; 2], 0);
+    // Both lap tags, so that stale payload would pass for a header.
+    let filler = |sequence: u64| [0x41, 0x81, 0x42][sequence as usize % 3];
+    let mut read = |reader: &mut Reader, next: &mut u64, lens: &[usize]| {
+        match reader.read().unwrap() {
+            Read::Record(record) if record.kind == Kind::POSITION => {
+                let position = u64::from_le_bytes(record.body.try_into().unwrap());
+                lost += position - std::mem::replace(next, position);
+            }
+            Read::Record(record) => {
+                assert_eq!((record.kind, record.tag), (Kind::MESSAGE, *next as u32));
+                assert!(
+                    record.body == vec![filler(*next); lens[*next as usize]],
+                    "seed {seed}"
+                );
+                *next += 1;
+            }
+            found => assert_eq!(found, Read::Empty),
+        }
+        reader.publish(*next);
+    };
+    for turn in 0..20_000 {
+        // Spells of small messages outlast a lap, so that clearing stops and starts.
+        let len_max = [57, 57, 300, 20_000, LEN_MAX][rng.usize(..=(turn / 2500 % 2) * 4)];
+        let (len, sequence) = (rng.usize(..len_max), writer.sequence());
+        match rng.usize(..40) {
+            0 if len_max > 57 => writer.set_batching(rng.bool()),
+            1 => {
+                // SAFETY: the latest claim, abandoned straight away.
+                writer
+                    .claim(len)
+                    .inspect(|claim| unsafe { claim.body() }.fill(filler(turn as u64)));
+            }
+            _ if writer.write(Kind::MESSAGE, sequence as u32, len, |b| {
+                b.fill(filler(sequence))
+            }) =>
+            {
+                lens.push(len);
+            }
+            _ => assert!(!lossy),
+        }
+        let slot = rng.usize(..2);
+        (0..rng.usize(..6)).for_each(|_| read(&mut readers[slot], &mut next[slot], &lens));
+    }
+    writer.flush();
+    for (reader, next) in readers.iter_mut().zip(&mut next) {
+        while reader.is_ready() {
+            read(reader, next, &lens);
+        }
+        assert_eq!(*next, writer.sequence());
+    }
+    lost
+}
+
+#[test]
+fn a_lossless_ring_delivers_everything() {
+    assert_eq!(
+        (0..4).map(|seed| random_traffic(seed, false)).sum::<u64>(),
+        0
+    );
+}
+
+#[test]
+fn a_lossy_ring_accounts_for_everything() {
+    assert!((0..4).map(|seed| random_traffic(seed, true)).sum::<u64>() > 0);
+}
+
+#[test]
+fn a_full_ring_still_ends() {
+    let (mut writer, mut readers) = ring(false, 1);
+    while writer.write(Kind::MESSAGE, 0, 8, |body| body.fill(1)) {}
+    let sent = writer.sequence() as usize;
+    writer.finish();
+    let kinds = std::iter::from_fn(|| match readers[0].read().unwrap() {
+        Read::Record(record) => Some(record.kind),
+        _ => None,
+    });
+    assert_eq!(
+        kinds.collect::<Vec<_>>(),
+        [vec![Kind::MESSAGE; sent], vec![Kind::END]].concat()
+    );
+}
+
+#[test]
+fn a_corrupt_ring_is_an_error_and_never_a_fault() {
+    let (mut rng, mut refused) = (Rng::with_seed(7), 0);
+    for _ in 0..200 {
+        let (writer, mut readers) = ring(rng.bool(), 1);
+        for position in (0..4096).step_by(8) {
+            let word = (rng.u64(..) & !(1 << 31) & !(0xffff << rng.u32(5..9))) | 1 << 30;
+            let word = word ^ u64::from(rng.u8(..10) == 0) << 22;
+            writer
+                .memory()
+                .word(position)
+                .store(word, std::sync::atomic::Ordering::Relaxed);
+        }
+        refused += (0..50).filter(|_| readers[0].read().is_err()).count();
+    }
+    assert!(refused > 0);
+}
+
+#[test]
+fn readers_can_neither_write_nor_shrink_the_data() {
+    let (_memory, files) = Memory::create(Geometry::new(RING, 0, 0, false)).unwrap();
+    assert!(rustix::io::pwrite(&files[0], b"x", 0).is_err());
+    assert!(
+        files
+            .iter()
+            .all(|file| rustix::fs::ftruncate(file, 0).is_err())
+    );
+}
+
+#[test]
+fn another_layout_is_refused_with_both_versions() {
+    let file = || rustix::fs::memfd_create("ring", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
+    let files = [file(), file()];
+    rustix::io::write(&files[0], b"verbring\x09\0\0\0\0\0\0\0").unwrap();
+    let error = Memory::open(&files).unwrap_err().to_string();
+    assert!(error.contains("version 9 and ours 1"), "{error}");
+}

@@ -1,0 +1,456 @@
+//! The writing end of a ring.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::compiler_fence;
+
+use verbus_proto::record::{BODY_LEN_MAX, Header, Kind, footprint};
+
+use super::arena::Arena;
+use super::layout::{Control, DESCRIPTOR_LEN, LINE, MORE, READERS_MAX, SLACK, Shared, line_up};
+use super::memory::{Bytes, Memory, fence};
+
+/// The frame that a batch is filling.
+#[derive(Debug, Clone, Copy)]
+struct OpenFrame {
+    start: u64,
+    /// Stored last, when the frame is complete.
+    first: u64,
+    last_position: u64,
+    last: u64,
+}
+
+/// The one writer of a ring.
+#[derive(Debug)]
+pub struct Writer {
+    memory: Memory,
+    /// Where the next record goes.
+    position: u64,
+    /// Records that end by here need no look at the readers.
+    limit: u64,
+    /// Line heads before here may hold last lap's payload instead of a header.
+    dirty_until: u64,
+    sequence: u64,
+    batching: bool,
+    frame: Option<OpenFrame>,
+    arena: Arena,
+    /// Each admitted reader's cursor as last seen. It never moves back or past us.
+    cursors: [Option<u64>; READERS_MAX],
+    keeps_start: bool,
+    overwritten: u64,
+    next_checkpoint: u64,
+}
+
+/// Room for one record. Dropping it sends nothing.
+#[derive(Debug)]
+pub struct Claim {
+    body: Bytes,
+    len: usize,
+    /// Where the body is, if not in the ring.
+    arena_offset: Option<usize>,
+}
+
+impl Writer {
+    /// Starts writing to memory that [`Memory::create`] made, with message `sequence`.
+    ///
+    /// # Safety
+    /// This is the ring's only writer.
+    pub unsafe fn new(memory: Memory, sequence: u64) -> Self {
+        assert!(memory.is_writable());
+        Self {
+            arena: Arena::new(memory.geometry()),
+            memory,
+            position: 0,
+            limit: 0,
+            dirty_until: 0,
+            sequence,
+            batching: false,
+            frame: None,
+            cursors: [None; READERS_MAX],
+            keeps_start: false,
+            overwritten: 0,
+            next_checkpoint: 0,
+        }
+    }
+
+    /// The number of the next message.
+    #[inline]
+    pub fn sequence(&self) -> u64 {
+        self.sequence
+    }
+
+    /// Writes a record of `len` bytes, which `fill` supplies, or returns false for want of room.
+    #[inline]
+    pub fn write(
+        &mut self,
+        kind: Kind,
+        tag: u32,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        let Some(claim) = self.claim(len) else {
+            return false;
+        };
+        // SAFETY: the claim is this writer's latest, here and below.
+        unsafe {
+            fill(claim.body());
+            self.commit(claim, kind, tag);
+        }
+        true
+    }
+
+    /// Finds room for a body of `len` bytes. `None` if readers are in the way, or the arena could
+    /// never hold it.
+    #[inline]
+    pub fn claim(&mut self, len: usize) -> Option<Claim> {
+        // The limit is at most a step ahead, so a body that passes is short enough for the ring.
+        if len > BODY_LEN_MAX || self.position + footprint(len) as u64 > self.limit {
+            return self.claim_slowly(len);
+        }
+        Some(self.claim_in_ring(len))
+    }
+
+    #[inline]
+    fn claim_in_ring(&mut self, len: usize) -> Claim {
+        let end = self.position + footprint(len) as u64;
+        // Noted now, because even an abandoned claim may have been written to.
+        if footprint(len) as u64 > LINE || self.batching {
+            self.dirty_until = self
+                .dirty_until
+                .max(end + self.memory.geometry().ring as u64);
+        }
+        // SAFETY: callers have checked that `len` is at most a quarter of the ring.
+        let body = unsafe { self.memory.in_ring(self.position + 8, len) };
+        Claim {
+            body,
+            len,
+            arena_offset: None,
+        }
+    }
+
+    #[cold]
+    fn claim_slowly(&mut self, len: usize) -> Option<Claim> {
+        self.flush();
+        let geometry = *self.memory.geometry();
+        let is_large = len > geometry.inline_len_max().min(BODY_LEN_MAX);
+        let needed = footprint(if is_large { DESCRIPTOR_LEN } else { len }) as u64;
+        let free_from = if geometry.lossy && !self.keeps_start {
+            self.overtake(needed, is_large.then_some(len))
+        } else {
+            self.slowest()
+        };
+        self.arena.free_until(free_from);
+        let room = free_from + geometry.ring as u64 - SLACK;
+        self.limit = room.min(self.position + geometry.step());
+        if self.position + needed > room {
+            return None;
+        }
+        if !is_large {
+            return Some(self.claim_in_ring(len));
+        }
+        let offset = self.arena.find(len)?;
+        Some(Claim {
+            body: self.memory.in_arena(offset, len)?,
+            len,
+            arena_offset: Some(offset),
+        })
+    }
+
+    /// The position of the slowest reader.
+    fn slowest(&mut self) -> u64 {
+        if self.keeps_start {
+            return 0;
+        }
+        let mut slowest = self.position;
+        for (reader, cursor) in self.cursors.iter_mut().enumerate() {
+            if let Some(cursor) = cursor {
+                // Acquire pairs with `Reader::publish`: it is done with the bytes before there.
+                let claimed = self.memory.control(Control::Cursor(reader)).load(Acquire);
+                *cursor = claimed.min(self.position).max(*cursor) & !(LINE - 1);
+                slowest = slowest.min(*cursor);
+            }
+        }
+        slowest
+    }
+
+    /// Tells lossy readers what is about to be overwritten, and returns the position after that.
+    fn overtake(&mut self, needed: u64, large: Option<usize>) -> u64 {
+        let geometry = *self.memory.geometry();
+        let end = self.position + LINE + line_up(needed).max(geometry.step());
+        let mut overwritten = self
+            .overwritten
+            .max((end + SLACK).saturating_sub(geometry.ring as u64));
+        while let Some(len) = large
+            && self.arena.find(len).is_none()
+            && let Some(freed_at) = self.arena.oldest()
+        {
+            overwritten = overwritten.max(freed_at);
+            self.arena.free_until(freed_at);
+        }
+        if self.position >= self.next_checkpoint || large.is_some() {
+            let checkpoint = self.position;
+            self.write_in_slack(Kind::POSITION, &self.sequence.to_le_bytes());
+            self.memory
+                .shared(Shared::Resume)
+                .store(checkpoint, Release);
+            self.next_checkpoint = checkpoint + geometry.step() / 2;
+        }
+        self.overwritten = overwritten;
+        self.memory
+            .shared(Shared::Overwritten)
+            .store(overwritten, Release);
+        // Pairs with the fence in `Reader::is_overtaken`: whoever sees new bytes sees the mark.
+        fence(Release);
+        overwritten
+    }
+
+    /// Sends the claimed record.
+    ///
+    /// # Safety
+    /// `claim` is this writer's latest, and nothing else was done with the writer since.
+    #[inline]
+    pub unsafe fn commit(&mut self, claim: Claim, kind: Kind, tag: u32) {
+        claim.body.written();
+        self.sequence = self.sequence.wrapping_add(u64::from(kind == Kind::MESSAGE));
+        if let Some(offset) = claim.arena_offset {
+            return self.commit_large(offset, claim.len, kind, tag);
+        }
+        let (start, end) = (self.position, self.position + footprint(claim.len) as u64);
+        let header = Header::new(kind, tag, claim.len).0 | self.memory.geometry().lap(start);
+        if self.batching {
+            self.add_to_frame(header, end);
+        } else {
+            self.publish(start, header, end);
+        }
+    }
+
+    #[cold]
+    fn commit_large(&mut self, offset: usize, len: usize, kind: Kind, tag: u32) {
+        let descriptor =
+            [offset as u64, len as u64 | u64::from(kind.0) << 32].map(u64::to_le_bytes);
+        self.write_line(Kind::LARGE, tag, descriptor.as_flattened());
+        self.arena.occupy(offset, len, self.position);
+    }
+
+    #[inline]
+    fn add_to_frame(&mut self, header: u64, end: u64) {
+        let position = std::mem::replace(&mut self.position, end);
+        if let Some(frame) = &mut self.frame {
+            self.memory.word(position).store(header | MORE, Relaxed);
+            (frame.last_position, frame.last) = (position, header);
+        } else {
+            let (start, first) = (position, header);
+            self.frame = Some(OpenFrame {
+                start,
+                first,
+                last_position: start,
+                last: header,
+            });
+        }
+    }
+
+    #[inline]
+    fn publish(&mut self, start: u64, header: u64, end: u64) {
+        let next = line_up(end);
+        if next < self.dirty_until {
+            self.memory.word(next).store(0, Relaxed);
+        }
+        // Release pairs with the fence in `Reader::peek`, publishing the frame and the zero.
+        self.memory.word(start).store(header, Release);
+        self.position = next;
+    }
+
+    /// While on, records share frames, and readers see them only after [`Writer::flush`].
+    pub fn set_batching(&mut self, on: bool) {
+        self.flush();
+        self.batching = on;
+    }
+
+    /// Publishes what a batch has written.
+    pub fn flush(&mut self) {
+        let Some(OpenFrame {
+            start,
+            mut first,
+            last_position,
+            last,
+        }) = self.frame.take()
+        else {
+            return;
+        };
+        if last_position != start {
+            self.memory.word(last_position).store(last, Relaxed);
+            first |= MORE;
+        }
+        self.publish(start, first, self.position);
+    }
+
+    /// Declares `count` messages lost before they got here, or returns false for want of room.
+    pub fn write_gap(&mut self, count: u64) -> bool {
+        let next = self.sequence.wrapping_add(count);
+        let written = self.write(Kind::POSITION, 0, 8, |body| {
+            body.copy_from_slice(&next.to_le_bytes())
+        });
+        if written {
+            self.sequence = next;
+        }
+        written
+    }
+
+    /// Ends the stream, for which there is always room.
+    pub fn finish(mut self) -> Memory {
+        self.write_in_slack(Kind::END, &[]);
+        self.memory
+    }
+
+    fn write_in_slack(&mut self, kind: Kind, body: &[u8]) {
+        self.flush();
+        self.write_line(kind, 0, body);
+    }
+
+    /// Writes a frame of one line, outside any batch.
+    fn write_line(&mut self, kind: Kind, tag: u32, body: &[u8]) {
+        let start = self.position;
+        // SAFETY: the body is within one line that no reader has reached, since callers either
+        // hold a claim on it or use the slack.
+        let bytes = unsafe {
+            let bytes = self.memory.in_ring(start + 8, body.len());
+            bytes.borrow_mut().copy_from_slice(body);
+            bytes
+        };
+        bytes.written();
+        let header = Header::new(kind, tag, body.len()).0 | self.memory.geometry().lap(start);
+        self.publish(start, header, start + LINE);
+    }
+
+    /// Appends whole records to the topic table, or returns false if it is full.
+    pub fn add_topics(&mut self, records: &[u8]) -> bool {
+        let used = self.memory.shared(Shared::TopicsLen);
+        let offset = used.load(Relaxed) as usize;
+        let Some(bytes) = self.memory.in_topics(offset, records.len()) else {
+            return false;
+        };
+        // SAFETY: readers look no further than `TopicsLen`.
+        unsafe { bytes.borrow_mut() }.copy_from_slice(records);
+        bytes.written();
+        used.store((offset + records.len()) as u64, Release);
+        true
+    }
+
+    /// While on, nothing is overwritten, so a reader can still be admitted at the very start.
+    /// Once off it stays off.
+    ///
+    /// # Panics
+    /// If it is turned on after the first record.
+    pub fn keep_start(&mut self, on: bool) {
+        assert!(!on || self.position == 0);
+        self.keeps_start = on;
+    }
+
+    /// Whether nothing has been overwritten or will be: see [`Writer::keep_start`].
+    pub fn keeps_start(&self) -> bool {
+        self.keeps_start
+    }
+
+    /// Admits `reader` at the next message.
+    pub fn admit(&mut self, reader: usize) {
+        self.flush();
+        self.cursors[reader] = Some(self.position);
+        self.memory.admit(reader, self.position, self.sequence);
+    }
+
+    /// Waits from now on for a reader that [`Memory::admit_at_start`] let in.
+    pub fn follow_from_start(&mut self, reader: usize) {
+        self.cursors[reader] = Some(0);
+    }
+
+    /// Stops waiting for a reader that has gone.
+    pub fn evict(&mut self, reader: usize) {
+        self.cursors[reader] = None;
+    }
+
+    /// Whether any reader wants waking: see [`Memory::take_sleepers`].
+    ///
+    /// No fence parts this from the commit before it, as that would stall every send until its
+    /// cache lines arrived. A reader that goes to sleep in that instant looks again shortly.
+    #[inline]
+    pub fn has_sleepers(&self) -> bool {
+        compiler_fence(SeqCst);
+        self.memory.control(Control::Sleepers).load(Relaxed) != 0
+    }
+
+    /// Asks readers to report when they make room, and returns whether that is news.
+    pub fn request_wake(&self, on: bool) -> bool {
+        let was_on = self
+            .memory
+            .control(Control::WriterAsleep)
+            .swap(on.into(), SeqCst)
+            != 0;
+        fence(SeqCst);
+        on && !was_on
+    }
+
+    /// The ring.
+    pub fn memory(&self) -> &Memory {
+        &self.memory
+    }
+}
+
+impl Claim {
+    /// The body, to fill.
+    ///
+    /// # Safety
+    /// The claim is its writer's latest, that writer is alive and otherwise unused while the
+    /// result lives, and no earlier result is still in use.
+    #[inline]
+    pub unsafe fn body<'a>(&self) -> &'a mut [u8] {
+        // SAFETY: the writer has checked that no borrowing reader is in this range.
+        unsafe { self.body.borrow_mut() }
+    }
+
+    /// The same, to read.
+    ///
+    /// # Safety
+    /// As for [`Claim::body`], but earlier results of this method may be in use.
+    #[inline]
+    pub unsafe fn body_ref<'a>(&self) -> &'a [u8] {
+        // SAFETY: only the holder of the claim writes this range.
+        unsafe { self.body.borrow() }
+    }
+}
+
+/// What the writer's process does to a ring from any thread.
+impl Memory {
+    /// Readies a reader's slot for a newcomer, which then waits to be admitted.
+    pub fn reset_reader(&self, reader: usize) {
+        self.control(Control::Start(reader)).store(0, Relaxed);
+        self.control(Control::Cursor(reader)).store(0, Relaxed);
+    }
+
+    /// Admits `reader` at the first message, numbered `sequence`.
+    ///
+    /// # Safety
+    /// The writer has overwritten nothing, and overwrites nothing before it has been told with
+    /// [`Writer::follow_from_start`].
+    pub unsafe fn admit_at_start(&self, reader: usize, sequence: u64) {
+        self.admit(reader, 0, sequence);
+    }
+
+    fn admit(&self, reader: usize, position: u64, sequence: u64) {
+        self.control(Control::Sequence(reader))
+            .store(sequence, Relaxed);
+        self.control(Control::Start(reader))
+            .store(position + 1, Release);
+    }
+
+    /// The number of the next message that `reader` will read, as of its last report, if it
+    /// has been admitted.
+    pub fn reader_sequence(&self, reader: usize) -> Option<u64> {
+        let is_admitted = self.control(Control::Start(reader)).load(Acquire) != 0;
+        is_admitted.then(|| self.control(Control::Sequence(reader)).load(Relaxed))
+    }
+
+    /// The readers that asked to be woken, who must ask again.
+    pub fn take_sleepers(&self) -> impl Iterator<Item = usize> + use<> {
+        let sleepers = self.control(Control::Sleepers).swap(0, SeqCst);
+        (0..READERS_MAX).filter(move |reader| sleepers >> reader & 1 == 1)
+    }
+}
