@@ -69,6 +69,15 @@ pub enum Answer {
         /// The first message that it is owed.
         next: u64,
     },
+    /// The subscriber is in, on shared memory. The ring's files come with this.
+    Ring {
+        /// The stream's random id.
+        id: u64,
+        /// Which of the ring's readers it is.
+        slot: u8,
+        /// It is older than the stream, so whatever comes before its start is a gap.
+        is_owed_all: bool,
+    },
     /// The client is in.
     Lane {
         /// The lane that took the connection.
@@ -159,6 +168,14 @@ impl Answer {
             Self::Refused(reason) => out.put([3]).bytes(cut(reason, REASON_LEN_MAX).as_bytes()),
             Self::UnknownService(has) => out.put([4]).bytes(cut(has, REASON_LEN_MAX).as_bytes()),
             Self::Absent(what) => out.put([5]).bytes(cut(what, REASON_LEN_MAX).as_bytes()),
+            Self::Ring {
+                id,
+                slot,
+                is_owed_all,
+            } => out
+                .put([6])
+                .put(id.to_le_bytes())
+                .put([*slot, (*is_owed_all).into()]),
         };
         out.0
     }
@@ -185,6 +202,14 @@ impl Answer {
             [3] => Self::Refused(input.text(REASON_LEN_MAX)?),
             [4] => Self::UnknownService(input.text(REASON_LEN_MAX)?),
             [5] => Self::Absent(input.text(REASON_LEN_MAX)?),
+            [6] => {
+                let (id, [slot, is_owed_all]) = (input.u64()?, input.take()?);
+                Self::Ring {
+                    id,
+                    slot,
+                    is_owed_all: is_owed_all != 0,
+                }
+            }
             _ => return Err(BAD.into()),
         })
     }
@@ -289,6 +314,12 @@ mod tests {
                 len_max: 9,
             },
             Answer::Refused("no".into()),
+            Answer::Absent("later".into()),
+            Answer::Ring {
+                id: 1,
+                slot: 63,
+                is_owed_all: true,
+            },
             Answer::UnknownService("echo".into()),
         ] {
             let bytes = answer.encode();

@@ -83,6 +83,15 @@ pub fn matches(pattern: &str, topic: &str) -> bool {
     words.next().is_none()
 }
 
+/// The 32-bit FNV-1a hash, which names schemas and services where their names do not fit.
+pub const fn hash(mut bytes: &[u8]) -> u32 {
+    let mut hash = 0x811c_9dc5_u32;
+    while let [byte, rest @ ..] = bytes {
+        (hash, bytes) = ((hash ^ *byte as u32).wrapping_mul(0x0100_0193), rest);
+    }
+    hash
+}
+
 /// A subscriber's patterns. Consulted once for each topic, never for each message.
 #[derive(Debug, Clone, Default)]
 pub struct Filter {
@@ -126,13 +135,18 @@ pub struct Topics {
 impl Topics {
     /// The topic's id, and whether it is new. `None` once there are [`TOPICS_MAX`].
     pub fn bind(&mut self, topic: Topic) -> Option<(u32, bool)> {
-        if let Some(id) = self.ids.get(&topic) {
-            return Some((*id, false));
+        if let Some(id) = self.id_of(&topic) {
+            return Some((id, false));
         }
         let id = (self.by_id.len() < TOPICS_MAX).then_some(self.by_id.len() as u32)?;
         self.by_id.push(topic.clone());
         self.ids.insert(topic, id);
         Some((id, true))
+    }
+
+    /// The topic's id, if it has one.
+    pub fn id_of(&self, topic: &Topic) -> Option<u32> {
+        self.ids.get(topic).copied()
     }
 
     /// Every topic, indexed by id.

@@ -132,7 +132,11 @@ impl SendError {
     /// Refuses `len` if it is over `len_max`.
     #[inline]
     pub(crate) fn check_len(len: usize, len_max: usize) -> Result<(), Self> {
-        if len > len_max { Err(Self::TooLarge { len, len_max }) } else { Ok(()) }
+        if len > len_max {
+            Err(Self::TooLarge { len, len_max })
+        } else {
+            Ok(())
+        }
     }
 }
 

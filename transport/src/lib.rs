@@ -3,18 +3,33 @@
 //! Internal to verbus; not a stable interface.
 
 pub mod address;
+pub mod clock;
 pub mod control;
+mod copy;
 pub mod counters;
 pub mod datagram;
 pub mod devices;
 pub mod doors;
 pub mod error;
+pub mod events;
 pub mod fabric;
+mod fabrics;
 pub mod mailbox;
+mod net;
+pub mod node;
 #[cfg(feature = "rdma")]
 pub mod rdma;
+pub mod reactor;
+mod reception;
 pub mod rendezvous;
+pub mod rpc;
 pub mod runtime;
+mod shm;
+pub mod site;
+mod socket;
+pub mod stats;
+pub mod stream;
+pub mod subscriber;
 #[cfg(feature = "rdma")]
 pub mod ud;
 pub mod wakeup;

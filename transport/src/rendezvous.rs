@@ -12,16 +12,26 @@ use crate::error::{Error, ErrorKind, Result};
 pub struct Rendezvous {
     path: PathBuf,
     handle: File,
+    is_chosen: bool,
 }
 
 impl Rendezvous {
     /// Opens the directory, making it if need be.
     pub fn open() -> Result<Self> {
         let chosen = std::env::var_os("VERBUS_DIR").filter(|path| !path.is_empty());
+        Self::open_at(chosen.map(|path| std::path::absolute(&path).unwrap_or_else(|_| path.into())))
+    }
+
+    /// Opens the same path afresh, in case the directory has been removed or replaced.
+    pub fn reopen(&self) -> Result<Self> {
+        Self::open_at(self.is_chosen.then(|| self.path.clone()))
+    }
+
+    fn open_at(chosen: Option<PathBuf>) -> Result<Self> {
         let user = rustix::process::geteuid().as_raw();
         // Not `$XDG_RUNTIME_DIR`: a service and a login shell of one user would not meet there.
         let default = || PathBuf::from(format!("/dev/shm/verbus-{user}"));
-        let path = chosen.clone().map_or_else(default, PathBuf::from);
+        let path = chosen.clone().unwrap_or_else(default);
         let failed = |cause| {
             let (path, kind) = (path.display(), ErrorKind::Io);
             Error::new(
@@ -41,7 +51,11 @@ impl Rendezvous {
                 "it is not private to this user",
             )));
         }
-        Ok(Self { path, handle })
+        Ok(Self {
+            path,
+            handle,
+            is_chosen: chosen.is_some(),
+        })
     }
 
     /// The directory's path, for people.

@@ -2,7 +2,7 @@
 
 use std::any::{Any, TypeId};
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use crate::control::Control;
 use crate::counters::Counters;
@@ -18,6 +18,8 @@ pub struct Runtime {
     pub control: Control,
     /// Where every stream and peer counts.
     pub counters: Counters,
+    /// The CPUs that its creator could use. Driver threads take these, not a pinned thread's one.
+    pub(crate) cpus: Option<rustix::thread::CpuSet>,
 }
 
 impl Runtime {
@@ -29,7 +31,22 @@ impl Runtime {
             singletons: Mutex::default(),
             control,
             counters,
+            cpus: rustix::thread::sched_getaffinity(None).ok(),
         }))
+    }
+
+    /// The process's runtime, started if nobody holds it now. With only one, every node of a
+    /// thread shares one reactor, and lanes share a port whoever made them.
+    pub fn shared() -> Result<Arc<Self>> {
+        static SHARED: Mutex<(u32, Weak<Runtime>)> = Mutex::new((0, Weak::new()));
+        let (mut shared, process) = (lock(&SHARED), std::process::id());
+        // A forked child has the parent's runtime, but not its threads.
+        if let Some(runtime) = (shared.0 == process).then(|| shared.1.upgrade()).flatten() {
+            return Ok(runtime);
+        }
+        let runtime = Self::new()?;
+        *shared = (process, Arc::downgrade(&runtime));
+        Ok(runtime)
     }
 
     /// This context's one `T`, such as its listeners or its route cache.

@@ -114,6 +114,7 @@ pub(super) enum Control {
 
 impl Control {
     /// The file's length.
+    #[cfg_attr(loom, allow(dead_code))]
     pub(super) const LEN: usize = 128 * (2 + READERS_MAX);
 
     /// Its offset. Readers are 128 bytes apart, since cores fetch lines in pairs.

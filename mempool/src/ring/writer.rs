@@ -321,18 +321,31 @@ impl Writer {
         self.publish(start, header, start + LINE);
     }
 
-    /// Appends whole records to the topic table, or returns false if it is full.
-    pub fn add_topics(&mut self, records: &[u8]) -> bool {
+    /// Whether the topic table has room for `len` more bytes.
+    pub fn has_topic_room(&self, len: usize) -> bool {
+        self.memory
+            .in_topics(
+                self.memory.shared(Shared::TopicsLen).load(Relaxed) as usize,
+                len,
+            )
+            .is_some()
+    }
+
+    /// Appends whole records to the topic table.
+    ///
+    /// # Panics
+    /// If it has no room for them.
+    pub fn add_topics(&mut self, records: &[u8]) {
         let used = self.memory.shared(Shared::TopicsLen);
         let offset = used.load(Relaxed) as usize;
-        let Some(bytes) = self.memory.in_topics(offset, records.len()) else {
-            return false;
-        };
+        let bytes = self
+            .memory
+            .in_topics(offset, records.len())
+            .expect("the caller checked");
         // SAFETY: readers look no further than `TopicsLen`.
         unsafe { bytes.borrow_mut() }.copy_from_slice(records);
         bytes.written();
         used.store((offset + records.len()) as u64, Release);
-        true
     }
 
     /// While on, nothing is overwritten, so a reader can still be admitted at the very start.

@@ -1,0 +1,188 @@
+//! Sending requests.
+
+use std::time::{Duration, Instant};
+
+use verbus_transport::address::Wait;
+use verbus_transport::clock::after;
+use verbus_transport::rpc::{self, Route};
+
+use crate::{CallError, Codec, Error, Payload, Result, Schema, SendError};
+
+/// Names a request among those of its client.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct RequestId(u64);
+
+/// Sends requests to one service, and sees each to exactly one end: a reply, or a [`CallError`].
+///
+/// Requests go to the server's lanes in turn, or by [key](Client::set_key), and keep their order
+/// on each lane. One made while its lane is not connected waits for it, until its deadline.
+/// Nothing is ever sent twice.
+///
+/// ```
+/// use std::time::{Duration, Instant};
+/// use verbus::{Bincode, CallError, Context, Lanes, Schema};
+///
+/// const SUM: Schema<Vec<u32>, Bincode> = Schema::new("sum.v1");
+/// const TOTAL: Schema<u32, Bincode> = Schema::new("total.v1");
+///
+/// let context = Context::new()?;
+/// let server = Lanes::new(1).serve(&context, "shm://doc-client", "sum", |_lane| {
+///     |request, reply| match request.decode(SUM) {
+///         Ok(terms) => reply.send_typed(TOTAL, &terms.iter().sum()).unwrap(),
+///         Err(cause) => reply.fail(&cause.to_string()),
+///     }
+/// })?;
+/// let mut client = context.node(server.address())?.client("sum")?;
+/// let patience = Duration::from_secs(5);
+///
+/// // One at a time:
+/// assert_eq!(client.call_typed(SUM, &vec![1, 2], patience)?.decode(TOTAL)?, 3);
+/// assert!(matches!(client.call(b"not a sum", patience), Err(CallError::Failed(_))));
+///
+/// // Or many in flight:
+/// let wanted = client.request_typed(SUM, &vec![3, 4], Instant::now() + patience)?;
+/// let unwanted = client.request_typed(SUM, &vec![5], Instant::now() + patience)?;
+/// client.cancel(unwanted);
+/// while client.in_flight() > 0 {
+///     client.wait(patience);
+///     client.poll(16, |id, outcome| {
+///         assert_eq!((id, outcome.unwrap().decode(TOTAL).unwrap()), (wanted, 7));
+///     });
+/// }
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct Client {
+    pub(crate) inner: rpc::Client,
+    pub(crate) mode: Wait,
+    route: Route,
+}
+
+impl Client {
+    pub(crate) fn new(inner: rpc::Client, mode: Wait) -> Self {
+        Self {
+            inner,
+            mode,
+            route: Route::Any,
+        }
+    }
+
+    /// Sends a request, whose end comes from [`Client::poll`] by about `deadline`. Never waits.
+    ///
+    /// It is back-pressured when `?in_flight=` (1,024) requests have not ended, or the server is
+    /// behind. Poll, then try again.
+    #[inline]
+    pub fn request(&mut self, bytes: &[u8], deadline: Instant) -> Result<RequestId, SendError> {
+        self.inner
+            .request(self.route, 0, bytes, deadline)
+            .map(RequestId)
+    }
+
+    /// The same, with a value.
+    pub fn request_typed<T, C: Codec<T>>(
+        &mut self,
+        schema: Schema<T, C>,
+        value: &T,
+        deadline: Instant,
+    ) -> Result<RequestId, SendError> {
+        schema.with_encoded(value, |bytes| {
+            self.inner
+                .request(self.route, schema.id(), bytes, deadline)
+                .map(RequestId)
+        })
+    }
+
+    /// Sends a request and waits for its end. The ends of others are kept for [`Client::poll`].
+    /// It allocates the reply, which [`Client::request`] does not.
+    pub fn call(&mut self, bytes: &[u8], timeout: Duration) -> Result<Response, CallError> {
+        self.call_as(0, bytes, timeout)
+    }
+
+    /// The same, with a value.
+    pub fn call_typed<T, C: Codec<T>>(
+        &mut self,
+        schema: Schema<T, C>,
+        value: &T,
+        timeout: Duration,
+    ) -> Result<Response, CallError> {
+        let called =
+            schema.with_encoded(value, |bytes| Ok(self.call_as(schema.id(), bytes, timeout)));
+        called.map_err(|cause| CallError::NeverSent(Error::from(cause)))?
+    }
+
+    fn call_as(
+        &mut self,
+        schema: u32,
+        bytes: &[u8],
+        timeout: Duration,
+    ) -> Result<Response, CallError> {
+        let (schema, bytes) =
+            self.inner
+                .call(self.route, schema, bytes, after(Instant::now(), timeout))?;
+        Ok(Response { bytes, schema })
+    }
+
+    /// Sends the following requests to lane `key % lanes`, or with `None` to each connected lane
+    /// in turn, as at first. Requests with one key, such as an account, stay in order.
+    #[inline]
+    pub fn set_key(&mut self, key: Option<u64>) -> &mut Self {
+        self.route = key.map_or(Route::Any, Route::Key);
+        self
+    }
+
+    /// Hands the ends of up to `limit` requests to `handle`, and returns how many. Never waits.
+    #[inline]
+    pub fn poll(
+        &mut self,
+        limit: usize,
+        mut handle: impl FnMut(RequestId, Result<Payload<'_>, CallError>),
+    ) -> usize {
+        self.inner.poll(limit, |id, outcome| {
+            handle(
+                RequestId(id),
+                outcome.map(|(schema, bytes)| Payload { bytes, schema }),
+            )
+        })
+    }
+
+    /// Ends a request here, so that no poll reports it, and returns whether it had yet to end.
+    /// The server may act on it all the same, and its reply is then dropped and counted.
+    pub fn cancel(&mut self, id: RequestId) -> bool {
+        self.inner.cancel(id.0)
+    }
+
+    /// How many requests have not ended.
+    pub fn in_flight(&self) -> usize {
+        self.inner.in_flight()
+    }
+
+    /// Waits, as `?wait=` says, until a poll has something to do or a refused request has room.
+    /// Returns false after `timeout`.
+    pub fn wait(&self, timeout: Duration) -> bool {
+        self.inner.reactor().wait(self.mode, timeout, &self.inner)
+    }
+
+    /// Waits until every lane of the server is connected, and returns how many there are. Fails
+    /// at once if the server refuses this client or lacks the service.
+    pub fn wait_for_server(&mut self, timeout: Duration) -> Result<usize> {
+        self.inner.wait_for_server(after(Instant::now(), timeout))
+    }
+}
+
+/// The reply to a [`Client::call`].
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Response {
+    bytes: Vec<u8>,
+    schema: u32,
+}
+
+impl Response {
+    /// The bytes.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// The value. Fails if it was not sent with `schema`, or its bytes make no such value.
+    pub fn decode<T, C: Codec<T>>(&self, schema: Schema<T, C>) -> Result<C::Decoded<'_>> {
+        schema.decode(self.schema, &self.bytes)
+    }
+}

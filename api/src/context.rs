@@ -1,0 +1,95 @@
+//! Where nodes come from.
+
+use std::sync::Arc;
+
+use verbus_transport::runtime::Runtime;
+use verbus_transport::site::Hooks;
+
+use crate::{Node, Peer, Result};
+
+/// The process's handle to verbus: its devices and its one sleeping control thread.
+///
+/// It can be cloned and sent to other threads, and every context of a process shares the same
+/// control thread. That thread takes the CPUs of whoever starts it, so make a context before you
+/// pin. After a bare `fork` the child must not use, or drop, what it inherited; `exec` is safe.
+///
+/// ```
+/// let context = verbus::Context::new()?;
+/// let worker = std::thread::spawn({
+///     let context = context.clone();
+///     move || context.node("shm://doc-context").map(|node| node.address())
+/// });
+/// assert_eq!(worker.join().unwrap()?, "shm://doc-context");
+/// # Ok::<(), verbus::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Context(Arc<Runtime>);
+
+impl Context {
+    /// Starts the control thread, unless the process has one already.
+    pub fn new() -> Result<Self> {
+        Runtime::shared().map(Self)
+    }
+
+    /// Makes a node for this thread on `address`, such as `shm://prices` or
+    /// `rdma://10.1.0.7:7000?slow=drop`. Of two values for one option, the last holds.
+    ///
+    /// A host name is looked up now. Nothing listens or dials until the node makes an endpoint.
+    pub fn node(&self, address: &str) -> Result<Node> {
+        self.node_with(address, NodeOptions::new())
+    }
+
+    /// The same, with the settings that an address cannot hold.
+    pub fn node_with(&self, address: &str, options: NodeOptions) -> Result<Node> {
+        verbus_transport::node::Node::open(&self.0, address, options.0).map(Node::new)
+    }
+}
+
+/// Who may connect to a node, and what it shows when it connects to others.
+///
+/// ```
+/// use std::time::Duration;
+/// use verbus::{Context, NodeOptions};
+///
+/// let context = Context::new()?;
+/// let picky = NodeOptions::new().accept(|_peer, desk| match desk {
+///     b"equities" => Ok(()),
+///     _ => Err("equities only".into()),
+/// });
+/// let gateway = context.node_with("tcp://127.0.0.1:0", picky)?;
+/// let _server = gateway.server("orders")?;
+///
+/// let trader = context.node_with(&gateway.address(), NodeOptions::new().private_data("rates"))?;
+/// let refusal = trader.client("orders")?.wait_for_server(Duration::from_secs(5)).unwrap_err();
+/// assert!(refusal.to_string().contains("equities only"));
+/// # Ok::<(), verbus::Error>(())
+/// ```
+#[derive(Clone, Default)]
+pub struct NodeOptions(Hooks);
+
+impl NodeOptions {
+    /// Accepts everyone, and shows nothing.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Asks `hook` about each subscriber or client that dials this node, with its private data.
+    /// The peer receives the reason for a refusal, and goes on redialling.
+    ///
+    /// The hook may run on one of verbus's threads. It must be quick, and must not call verbus.
+    #[must_use]
+    pub fn accept(
+        mut self,
+        hook: impl Fn(&Peer, &[u8]) -> Result<(), String> + Send + Sync + 'static,
+    ) -> Self {
+        self.0.accept = Some(Arc::new(hook));
+        self
+    }
+
+    /// Shows up to 1,024 bytes to the accept hook of whoever this node dials. They are not encrypted.
+    #[must_use]
+    pub fn private_data(mut self, bytes: impl Into<Vec<u8>>) -> Self {
+        self.0.private_data = bytes.into();
+        self
+    }
+}

@@ -1,0 +1,113 @@
+//! What a subscriber receives.
+
+use verbus_proto::topic::Topic;
+use verbus_transport::subscriber::Delivery;
+
+use crate::{Codec, Result, Schema, StreamId};
+
+/// The next thing on a stream. A stream's items come in order.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub enum Item<'a> {
+    /// A message, borrowed until the callback returns.
+    Message(Message<'a>),
+    /// Messages that will never arrive.
+    Gap(Gap),
+    /// The publisher ended the stream, and everything before that has been seen.
+    End(StreamId),
+    /// The publisher was lost before it ended the stream. If it is reached again the stream goes
+    /// on where it stopped, after a gap if the publisher no longer has all that was missed.
+    Interrupted(StreamId),
+}
+
+impl<'a> Item<'a> {
+    #[inline(always)]
+    pub(crate) fn new(stream: StreamId, delivery: Delivery<'a>) -> Self {
+        match delivery {
+            Delivery::Message {
+                topic,
+                sequence,
+                bytes,
+            } => Self::Message(Message {
+                bytes,
+                topic,
+                sequence,
+                stream,
+            }),
+            Delivery::Gap { first, count } => Self::Gap(Gap {
+                stream,
+                first,
+                count,
+            }),
+            Delivery::TooLarge { sequence, .. } => Self::Gap(Gap {
+                stream,
+                first: sequence,
+                count: 1,
+            }),
+            Delivery::End => Self::End(stream),
+            Delivery::Interrupted => Self::Interrupted(stream),
+        }
+    }
+}
+
+/// A published message.
+#[derive(Debug, Clone, Copy)]
+pub struct Message<'a> {
+    bytes: &'a [u8],
+    topic: &'a Topic,
+    sequence: u64,
+    stream: StreamId,
+}
+
+impl<'a> Message<'a> {
+    /// The payload, aligned to 8 bytes.
+    #[inline]
+    pub fn bytes(&self) -> &'a [u8] {
+        self.bytes
+    }
+
+    /// The topic that it was sent on.
+    #[inline]
+    pub fn topic(&self) -> &'a str {
+        &self.topic.name
+    }
+
+    /// Its number in its stream, which counts from 0 across all the stream's topics.
+    #[inline]
+    pub fn sequence(&self) -> u64 {
+        self.sequence
+    }
+
+    /// The stream that it came on, which tells publishers apart.
+    #[inline]
+    pub fn stream(&self) -> StreamId {
+        self.stream
+    }
+
+    /// Whether it was published with `schema`.
+    #[inline]
+    pub fn is<T, C: Codec<T>>(&self, schema: Schema<T, C>) -> bool {
+        self.topic.schema == schema.id()
+    }
+
+    /// The value. Fails if it was not published with `schema`, or its bytes make no such value.
+    #[inline]
+    pub fn decode<T, C: Codec<T>>(&self, schema: Schema<T, C>) -> Result<C::Decoded<'a>> {
+        schema.decode(self.topic.schema, self.bytes)
+    }
+}
+
+/// A run of messages that a subscriber has lost.
+///
+/// It counts the stream's messages on every topic, since which of them would have fitted the
+/// pattern is lost with them. With `>`, delivered plus lost is exactly what was sent.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Gap {
+    /// The stream that they were on.
+    pub stream: StreamId,
+    /// The sequence number of the first.
+    pub first: u64,
+    /// How many there are.
+    pub count: u64,
+}

@@ -1,0 +1,90 @@
+//! Low-latency pub/sub and request/reply over RDMA, shared memory and kernel sockets.
+//!
+//! ```
+//! use std::time::Duration;
+//! use verbus::{Context, Item};
+//!
+//! let node = Context::new()?.node("shm://doc-first")?; // or "rdma://HOST:PORT"
+//! let mut quotes = node.publisher("md.eq.ACME")?;
+//! let mut feed = node.subscriber("md.eq.*")?;
+//! quotes.wait_for_subscribers(1, Duration::from_secs(5))?;
+//!
+//! quotes.send(b"101.25")?;
+//! let mut heard = Vec::new();
+//! while heard.is_empty() && feed.wait(Duration::from_secs(5)) {
+//!     feed.poll(64, |item| match item {
+//!         Item::Message(message) => heard = message.bytes().to_vec(),
+//!         other => eprintln!("{other:?}"),
+//!     });
+//! }
+//! assert_eq!(heard, b"101.25");
+//! # Ok::<(), verbus::Error>(())
+//! ```
+//!
+//! # The model
+//!
+//! - A [`Node`] is one thread's use of one address. It makes [`Publisher`]s, [`Subscriber`]s,
+//!   [`Server`]s and [`Client`]s, which all stay on that thread. The address alone picks the
+//!   fabric and its tuning.
+//! - Publishers and servers listen; subscribers and clients dial and redial. Start order is free.
+//! - Sending never blocks, and success means accepted, not delivered. What is accepted arrives
+//!   once and in order, or inside a [`Gap`] that counts it.
+//! - Receiving is a `poll` with a callback, which returns how much it handled. Spin on it, or call
+//!   `wait` between polls; [`wait_any`] waits on several handles.
+//! - A network is driven by these calls. When a thread makes none for about 20 ms, a driver
+//!   thread stands in until it returns, so a busy application is never taken for a dead one.
+
+#![forbid(unsafe_code)]
+
+mod client;
+mod codec;
+mod context;
+mod item;
+mod lanes;
+mod node;
+mod payload;
+mod publisher;
+mod server;
+mod subscriber;
+mod wait;
+
+/// The crate whose `Pod` trait marks the types that [`Plain`] carries.
+pub use bytemuck;
+pub use verbus_transport::error::{CallError, Error, ErrorKind, Result, SendError};
+pub use verbus_transport::events::{Event, Peer, Role, StreamId};
+pub use verbus_transport::stats::Stats;
+
+pub use client::{Client, RequestId, Response};
+pub use codec::{Bincode, Codec, Plain, Schema};
+pub use context::{Context, NodeOptions};
+pub use item::{Gap, Item, Message};
+pub use lanes::{Lanes, RunningLanes, pin_to_cpu};
+pub use node::Node;
+pub use payload::Payload;
+pub use publisher::{Batch, Loan, Publisher, TypedPublisher};
+pub use server::{Reply, Server};
+pub use subscriber::Subscriber;
+pub use wait::{Signal, Waitable, wait_any};
+
+/// Gives handles a `Debug` that names the type, since their insides are not for reading.
+macro_rules! opaque_debug {
+    ($($name:ident $(<$lifetime:lifetime>)?),+) => {$(
+        impl std::fmt::Debug for $name $(<$lifetime>)? {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_struct(stringify!($name)).finish_non_exhaustive()
+            }
+        }
+    )+};
+}
+
+opaque_debug!(
+    Batch,
+    Client,
+    Context,
+    Lanes,
+    Loan<'_>,
+    Node,
+    NodeOptions,
+    Publisher
+);
+opaque_debug!(Reply, RunningLanes, Server, Subscriber);

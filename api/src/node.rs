@@ -1,0 +1,153 @@
+//! One thread's use of one address.
+
+use std::time::Duration;
+
+use verbus_transport::node;
+
+use crate::{
+    Client, Codec, Error, ErrorKind, Event, Publisher, Result, Schema, Server, Signal, Stats,
+    Subscriber, TypedPublisher,
+};
+
+/// Makes the publishers, subscribers, servers and clients of one address on one thread.
+///
+/// A thread can have many nodes. They share one receive queue and one completion queue for each
+/// device, and any wait drives them all. Handles go on working after their node is dropped.
+///
+/// ```
+/// use verbus::{Context, Event};
+///
+/// let node = Context::new()?.node("tcp://127.0.0.1:0")?;
+/// let mut trades = node.publisher("trades")?;
+/// assert!(!node.address().ends_with(":0")); // it listens, and has been given a port
+///
+/// let _feed = node.subscriber("trades")?;
+/// trades.wait_for_subscribers(1, std::time::Duration::from_secs(5))?;
+/// node.poll_events(|event| assert!(matches!(event, Event::PeerUp(_))));
+///
+/// trades.send(b"last")?;
+/// assert_eq!(node.stats()[0].messages_sent, 1);
+/// node.close()?;
+/// # Ok::<(), verbus::Error>(())
+/// ```
+pub struct Node(pub(crate) node::Node);
+
+impl Node {
+    pub(crate) fn new(inner: node::Node) -> Self {
+        Self(inner)
+    }
+
+    /// The address without its options. Once the node listens, port 0 is replaced by the real one.
+    pub fn address(&self) -> String {
+        self.0.address().to_string()
+    }
+
+    /// Makes a publisher of `topic`: words with dots between them, 255 bytes at most.
+    ///
+    /// The first one starts the node's stream and its listener. All of them share that stream, so
+    /// their messages keep their order, and more cost little. It ends at [`Node::close`], or when
+    /// the node and all its publishers are dropped.
+    pub fn publisher(&self, topic: &str) -> Result<Publisher> {
+        Publisher::new(&self.0, topic, 0)
+    }
+
+    /// Makes a publisher whose messages are values of the schema's type.
+    pub fn typed_publisher<T, C: Codec<T>>(
+        &self,
+        topic: &str,
+        schema: Schema<T, C>,
+    ) -> Result<TypedPublisher<T, C>> {
+        Publisher::new(&self.0, topic, schema.id()).map(TypedPublisher::new)
+    }
+
+    /// Makes a subscriber to the topics that fit `pattern`, in which `*` is one word and a final
+    /// `>` is one or more. It connects in the background, and again whenever it must.
+    pub fn subscriber(&self, pattern: &str) -> Result<Subscriber> {
+        self.subscriber_of([pattern])
+    }
+
+    /// Makes one subscriber to the topics that fit any of `patterns`. Each message comes once.
+    pub fn subscriber_of(
+        &self,
+        patterns: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Result<Subscriber> {
+        let inner = self
+            .0
+            .subscriber(patterns.into_iter().map(Into::into).collect())?;
+        Ok(Subscriber {
+            inner,
+            mode: self.0.wait_mode(),
+        })
+    }
+
+    /// Makes a server of `service`, which is named like a topic. A node can have several.
+    ///
+    /// With `?lanes=N&lane=K` in the address it is one lane of N; [`Lanes`](crate::Lanes) starts
+    /// them all.
+    pub fn server(&self, service: &str) -> Result<Server> {
+        Ok(Server {
+            inner: self.0.server(service)?,
+            mode: self.0.wait_mode(),
+        })
+    }
+
+    /// Makes a client of `service`. It connects to every lane in the background, and again
+    /// whenever it must.
+    pub fn client(&self, service: &str) -> Result<Client> {
+        Ok(Client::new(self.0.client(service)?, self.0.wait_mode()))
+    }
+
+    /// Hands the events since the last call to `handle`, and returns how many. The latest 1,024
+    /// are kept. Nothing depends on their being read: losses reach subscribers as [`Item`]s.
+    ///
+    /// [`Item`]: crate::Item
+    pub fn poll_events(&self, handle: impl FnMut(Event)) -> usize {
+        self.0.reactor().drive();
+        std::iter::from_fn(|| self.0.next_event())
+            .take(2048)
+            .map(handle)
+            .count()
+    }
+
+    /// The counters of the node's endpoints, and of each peer that they have now.
+    pub fn stats(&self) -> Vec<Stats> {
+        self.0.stats()
+    }
+
+    /// Makes a flag with which any thread can end this thread's [`wait_any`](crate::wait_any).
+    pub fn signal(&self) -> Signal {
+        Signal(self.0.signal().into())
+    }
+
+    /// Waits until everything that the publishers accepted has reached every subscriber's host,
+    /// and so would be delivered even if this process died. On shared memory that is at once.
+    pub fn flush(&self, timeout: Duration) -> Result<()> {
+        if self
+            .0
+            .stream()
+            .map_or(Ok(true), |stream| stream.flush(timeout))?
+        {
+            return Ok(());
+        }
+        let message = format!(
+            "{}: timed out after {timeout:?}: a subscriber is behind",
+            self.address()
+        );
+        Err(Error::new(ErrorKind::TimedOut, message))
+    }
+
+    /// Ends the stream: delivers what was accepted, then [`Item::End`](crate::Item::End), and
+    /// stops listening. The node's publishers are closed, and a new one starts a new stream.
+    ///
+    /// It fails, naming them, if subscribers take nothing for `?linger=` (5 s). Dropping the node
+    /// and its publishers does the same, but can only print that failure to standard error.
+    pub fn close(&self) -> Result<()> {
+        self.0.close(true)
+    }
+
+    /// Like [`Node::close`], for a publisher that could not finish: subscribers get what was
+    /// accepted, then [`Item::Interrupted`](crate::Item::Interrupted). A panic does this too.
+    pub fn abort(&self) -> Result<()> {
+        self.0.close(false)
+    }
+}

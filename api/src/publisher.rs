@@ -1,0 +1,217 @@
+//! Sending messages.
+
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use verbus_transport::address::Wait;
+use verbus_transport::node::Node;
+use verbus_transport::stream::{self, Stream};
+
+use crate::{Codec, Result, SendError, StreamId};
+
+/// Sends the messages of one topic.
+///
+/// With `?slow=block` a subscriber that falls a ring behind holds it back, and sends return
+/// [`SendError::BackPressured`]. With `?slow=drop` they never do, and that subscriber gets a gap.
+///
+/// A subscriber normally starts at the next message. So that one which is already running misses
+/// nothing, a new stream keeps its start for `?grace=` (200 ms on shared memory, else 500 ms), even
+/// if that delays a send or a close. [`Publisher::wait_for_subscribers`] ends that time early.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// let node = verbus::Context::new()?.node("shm://doc-publisher")?;
+/// let mut quotes = node.publisher("md.eq.ACME")?;
+///
+/// quotes.send(b"copied in")?;
+/// quotes.send_timeout(b"waits for room", Duration::from_secs(1))?;
+///
+/// let mut loan = quotes.loan(8)?; // written in place
+/// loan.copy_from_slice(&101_25_u64.to_le_bytes());
+/// loan.send();
+///
+/// let batch = quotes.batch(); // these two travel together
+/// quotes.send(b"bid")?;
+/// quotes.send(b"ask")?;
+/// drop(batch);
+/// assert_eq!(node.stats()[0].messages_sent, 5);
+/// # Ok::<(), verbus::Error>(())
+/// ```
+pub struct Publisher {
+    pub(crate) stream: Rc<Stream>,
+    topic: u32,
+    pub(crate) mode: Wait,
+}
+
+impl Publisher {
+    pub(crate) fn new(node: &Node, topic: &str, schema: u32) -> Result<Self> {
+        let (stream, topic) = node.publisher(topic, schema)?;
+        Ok(Self {
+            stream,
+            topic,
+            mode: node.wait_mode(),
+        })
+    }
+
+    /// Sends a copy of `bytes`, from 0 bytes to `?max_message=` (16 MiB). Never waits.
+    #[inline]
+    pub fn send(&mut self, bytes: &[u8]) -> Result<(), SendError> {
+        self.stream.send(self.topic, bytes)
+    }
+
+    /// Like [`Publisher::send`], but waits for room for up to `timeout`.
+    #[inline]
+    pub fn send_timeout(&mut self, bytes: &[u8], timeout: Duration) -> Result<(), SendError> {
+        match self.send(bytes) {
+            Err(SendError::BackPressured) => self.retry(timeout, |publisher| publisher.send(bytes)),
+            outcome => outcome,
+        }
+    }
+
+    #[cold]
+    fn retry(
+        &mut self,
+        timeout: Duration,
+        mut send: impl FnMut(&mut Self) -> Result<(), SendError>,
+    ) -> Result<(), SendError> {
+        let start = Instant::now();
+        loop {
+            let left = timeout.saturating_sub(start.elapsed());
+            self.wait(left);
+            match send(self) {
+                Err(SendError::BackPressured) if !left.is_zero() => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Lends the space for a message of `len` bytes, which on shared memory is what subscribers
+    /// read. It holds leftovers of earlier messages, so write all of it.
+    #[inline]
+    pub fn loan(&mut self, len: usize) -> Result<Loan<'_>, SendError> {
+        self.stream.loan(self.topic, len).map(Loan)
+    }
+
+    /// Packs what all this node's publishers send, until the result is dropped. A long batch goes
+    /// out in pieces as it grows.
+    pub fn batch(&self) -> Batch {
+        self.stream.batch(true);
+        Batch(Rc::clone(&self.stream))
+    }
+
+    /// Gives every subscriber a [`Gap`](crate::Gap) of `count`, in order with the messages. It is
+    /// for a publisher that relays a feed, and has itself missed some of it.
+    pub fn send_gap(&mut self, count: u64) -> Result<(), SendError> {
+        self.stream.send_gap(count)
+    }
+
+    /// Waits until the send that was last refused has room, and returns whether it may have.
+    pub fn wait(&self, timeout: Duration) -> bool {
+        self.stream
+            .reactor()
+            .wait(self.mode, timeout, &*self.stream)
+    }
+
+    /// How many subscribers the node's stream has, whatever their patterns.
+    pub fn subscribers(&self) -> usize {
+        self.stream.subscribers()
+    }
+
+    /// Waits until `count` subscribers are there, in that the next message will reach them.
+    pub fn wait_for_subscribers(&self, count: usize, timeout: Duration) -> Result<()> {
+        self.stream.wait_for_subscribers(count, timeout)
+    }
+
+    /// The stream that this publisher sends on.
+    pub fn stream(&self) -> StreamId {
+        self.stream.id()
+    }
+}
+
+/// The space for one message: a `[u8]` to fill and send. Dropping it sends nothing.
+///
+/// A node's publishers share one writer, so the others get [`SendError::LoanOpen`] meanwhile.
+#[must_use = "a loan that is dropped sends nothing"]
+pub struct Loan<'a>(stream::Loan<'a>);
+
+impl Loan<'_> {
+    /// Sends the message. It cannot fail, since the room is already its own.
+    #[inline]
+    pub fn send(self) {
+        self.0.send();
+    }
+}
+
+impl Deref for Loan<'_> {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        self.0.bytes()
+    }
+}
+
+impl DerefMut for Loan<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        self.0.bytes_mut()
+    }
+}
+
+/// Holds a node's messages back so that they share frames. Dropping it sends them.
+#[must_use = "the batch ends when this is dropped"]
+pub struct Batch(Rc<Stream>);
+
+impl Drop for Batch {
+    fn drop(&mut self) {
+        self.0.batch(false);
+    }
+}
+
+/// Sends values of one type on one topic. See [`Schema`](crate::Schema) for an example.
+///
+/// It dereferences to its [`Publisher`], for waiting and batching.
+#[derive(Debug)]
+pub struct TypedPublisher<T, C>(Publisher, PhantomData<fn(&T) -> C>);
+
+impl<T, C: Codec<T>> TypedPublisher<T, C> {
+    pub(crate) fn new(publisher: Publisher) -> Self {
+        Self(publisher, PhantomData)
+    }
+
+    /// Encodes `value` straight into a loan, and sends it. Never waits.
+    #[inline]
+    pub fn send(&mut self, value: &T) -> Result<(), SendError> {
+        Self::send_on(&mut self.0, value)
+    }
+
+    /// Like [`TypedPublisher::send`], but waits for room for up to `timeout`.
+    #[inline]
+    pub fn send_timeout(&mut self, value: &T, timeout: Duration) -> Result<(), SendError> {
+        match self.send(value) {
+            Err(SendError::BackPressured) => self
+                .0
+                .retry(timeout, |publisher| Self::send_on(publisher, value)),
+            outcome => outcome,
+        }
+    }
+
+    #[inline]
+    fn send_on(publisher: &mut Publisher, value: &T) -> Result<(), SendError> {
+        let mut loan = publisher.loan(C::encoded_len(value).ok_or(SendError::Unencodable)?)?;
+        C::encode(value, &mut loan).ok_or(SendError::Unencodable)?;
+        loan.send();
+        Ok(())
+    }
+}
+
+impl<T, C> Deref for TypedPublisher<T, C> {
+    type Target = Publisher;
+
+    fn deref(&self) -> &Publisher {
+        &self.0
+    }
+}

@@ -1,0 +1,84 @@
+//! Answering requests.
+
+use std::time::Duration;
+
+use verbus_transport::address::Wait;
+use verbus_transport::rpc;
+
+use crate::{Codec, Payload, Schema, SendError};
+
+/// Answers the requests for one service that come to one lane.
+///
+/// It takes its clients in turn, and each one's requests in order. It stops reading from a client
+/// that does not take its replies, or has `?in_flight=` (1,024) requests unanswered, and goes on
+/// with the others. Dropping it delivers the replies that were sent, within `?linger=`.
+///
+/// ```
+/// use std::time::{Duration, Instant};
+///
+/// let node = verbus::Context::new()?.node("shm://doc-server")?;
+/// let mut server = node.server("orders")?;
+/// let mut client = node.client("orders")?;
+/// client.wait_for_server(Duration::from_secs(5))?;
+/// client.request(b"buy 100 ACME", Instant::now() + Duration::from_secs(5))?;
+///
+/// let mut kept = Vec::new();
+/// while kept.is_empty() && server.wait(Duration::from_secs(5)) {
+///     server.poll(16, |request, reply| match request.bytes().starts_with(b"buy") {
+///         true => kept.push(reply), // to answer when the exchange has
+///         false => reply.fail("only buying today"),
+///     });
+/// }
+/// kept.remove(0).send(b"filled")?;
+///
+/// let answered = client.poll(16, |_id, outcome| assert_eq!(outcome.unwrap().bytes(), b"filled"));
+/// assert_eq!(answered, 1);
+/// # Ok::<(), verbus::Error>(())
+/// ```
+pub struct Server {
+    pub(crate) inner: rpc::Server,
+    pub(crate) mode: Wait,
+}
+
+impl Server {
+    /// Hands up to `limit` requests to `handle`, and returns how many. Never waits.
+    #[inline]
+    pub fn poll(&mut self, limit: usize, mut handle: impl FnMut(Payload<'_>, Reply)) -> usize {
+        self.inner.poll(limit, |schema, bytes, reply| {
+            handle(Payload { bytes, schema }, Reply(reply))
+        })
+    }
+
+    /// Waits, as `?wait=` says, until a poll has something to do. Returns false after `timeout`.
+    pub fn wait(&self, timeout: Duration) -> bool {
+        self.inner.reactor().wait(self.mode, timeout, &self.inner)
+    }
+}
+
+/// Answers one request, at once or later. Dropping it answers with an error.
+///
+/// Answering never waits and is never refused for want of room. If the client has gone, the
+/// answer goes nowhere.
+pub struct Reply(rpc::Reply);
+
+impl Reply {
+    /// Answers with `bytes`. If they are over `?max_message=`, both ends get that error.
+    #[inline]
+    pub fn send(self, bytes: &[u8]) -> Result<(), SendError> {
+        self.0.send(0, bytes)
+    }
+
+    /// Answers with a value.
+    pub fn send_typed<T, C: Codec<T>>(
+        self,
+        schema: Schema<T, C>,
+        value: &T,
+    ) -> Result<(), SendError> {
+        schema.with_encoded(value, |bytes| self.0.send(schema.id(), bytes))
+    }
+
+    /// Answers with [`CallError::Failed`](crate::CallError::Failed). `reason` is cut to 1,024 bytes.
+    pub fn fail(self, reason: &str) {
+        self.0.fail(reason);
+    }
+}

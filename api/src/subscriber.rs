@@ -1,0 +1,60 @@
+//! Receiving messages.
+
+use std::time::Duration;
+
+use verbus_transport::address::Wait;
+use verbus_transport::subscriber;
+
+use crate::Item;
+
+/// Receives the messages that fit its patterns, from every publisher at its address and across
+/// their restarts.
+///
+/// ```
+/// use std::time::Duration;
+/// use verbus::Item;
+///
+/// let node = verbus::Context::new()?.node("shm://doc-subscriber")?;
+/// let mut feed = node.subscriber_of(["md.eq.>", "status"])?;
+/// for topic in ["md.eq.ACME", "md.fx.EURUSD", "status"] {
+///     node.publisher(topic)?.send(b"")?;
+/// }
+/// node.publisher("status")?.wait_for_subscribers(1, Duration::from_secs(5))?;
+/// node.close()?;
+///
+/// let (mut topics, mut ended) = (Vec::new(), false);
+/// while !ended && feed.wait(Duration::from_secs(5)) {
+///     feed.poll(64, |item| match item {
+///         Item::Message(message) => topics.push(message.topic().to_owned()),
+///         Item::Gap(gap) => eprintln!("lost {} messages", gap.count),
+///         _ => ended = true,
+///     });
+/// }
+/// assert_eq!(topics, ["md.eq.ACME", "status"]);
+/// # Ok::<(), verbus::Error>(())
+/// ```
+pub struct Subscriber {
+    pub(crate) inner: subscriber::Subscriber,
+    pub(crate) mode: Wait,
+}
+
+impl Subscriber {
+    /// Hands up to `limit` items to `handle`, and returns how many. Never waits.
+    ///
+    /// `handle` may use any other handle of this thread: it can publish, request and reply.
+    #[inline]
+    pub fn poll(&mut self, limit: usize, mut handle: impl FnMut(Item<'_>)) -> usize {
+        self.inner.poll(
+            limit,
+            #[inline(always)]
+            |stream, delivery| handle(Item::new(stream, delivery)),
+        )
+    }
+
+    /// Waits, as `?wait=` says, until a poll has something to do. Returns false after `timeout`.
+    ///
+    /// That poll may still have nothing to hand over: it may have taken a connection, say.
+    pub fn wait(&self, timeout: Duration) -> bool {
+        self.inner.reactor().wait(self.mode, timeout, &self.inner)
+    }
+}

@@ -1,0 +1,29 @@
+//! Which fabric serves which scheme.
+
+use crate::address::{Address, Scheme};
+use crate::error::{Error, ErrorKind, Result};
+use crate::fabric::{Fabric, Surroundings};
+use crate::socket::Tcp;
+
+/// The scheme whose fabric carries `scheme`. A thread has one fabric for each result.
+pub(crate) fn family(scheme: Scheme) -> Scheme {
+    match scheme {
+        Scheme::Xrc => Scheme::Rdma,
+        other => other,
+    }
+}
+
+/// Makes a thread's fabric for the family of `address`.
+pub(crate) fn open(address: &Address, surroundings: Surroundings) -> Result<Box<dyn Fabric>> {
+    match family(address.scheme) {
+        Scheme::Tcp => Ok(Box::new(Tcp::new(surroundings)?)),
+        scheme if scheme.is_rdma() && !cfg!(feature = "rdma") => Err(Error::new(
+            ErrorKind::Unsupported,
+            "this build has no RDMA; build with the default feature `rdma`, or use tcp:// or shm://",
+        )),
+        _ => Err(Error::new(
+            ErrorKind::Unsupported,
+            "this release does not have that fabric",
+        )),
+    }
+}

@@ -1,0 +1,407 @@
+//! The life of a link above its fabric: greeting, carrying, closing.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use verbus_proto::cursor::Cursor;
+use verbus_proto::log::Log;
+use verbus_proto::record::{self, Kind, footprint};
+use verbus_proto::topic::{Filter, Topics};
+
+use super::greeting::{Incoming, Outgoing};
+use super::network::{Link, Network, Owner};
+use crate::clock::earlier;
+use crate::counters::Row;
+use crate::error::{Error, ErrorKind, protocol};
+use crate::events::{Peer, Role, StreamId};
+use crate::fabric::{Fabric, Frame, LinkId, NewLink};
+use crate::site::Presence;
+
+/// More frames than any fabric's window holds, so that an inbox never grows.
+const INBOX_FRAMES: usize = 1024;
+
+/// How many frames one link may send before the others get their turn.
+const FRAMES_PER_PUMP: usize = 64;
+
+pub(super) enum Phase {
+    /// Waiting for the peer's greeting.
+    Greeting(Box<Incoming>),
+    /// A subscriber of one of our streams. It has nothing more to say.
+    Subscribed,
+    /// A handle reads it, and will close it.
+    Held,
+    /// Sending what is left. Whatever arrives is dropped.
+    Closing,
+}
+
+/// Requests or replies that the link could not take at once.
+pub(super) struct Outbox {
+    log: Log,
+    cursor: Cursor,
+    no_topics: Topics,
+}
+
+pub(super) struct Connection {
+    pub link: Link,
+    pub owner: Option<Owner>,
+    pub phase: Phase,
+    /// When greeting or closing is given up.
+    pub deadline: Option<Instant>,
+    pub inbox: VecDeque<Frame>,
+    pub down: Option<Error>,
+    pub greeting: Option<Outgoing>,
+    pub outbox: Option<Box<Outbox>>,
+    /// The service to tell of input, and whether it has been told.
+    pub service: Option<(usize, bool)>,
+    pub presence: Option<Presence>,
+    pub row: Row,
+    local: String,
+    remote: String,
+    is_unsettled: bool,
+}
+
+impl Connection {
+    pub fn peer(&self, role: Role, stream: Option<StreamId>) -> Peer {
+        Peer {
+            role,
+            remote: self.remote.clone(),
+            local: self.local.clone(),
+            stream,
+        }
+    }
+
+    /// Hands the connection to a handle. `outbox` is the size of one, for requests or replies.
+    pub fn hold(&mut self, outbox: Option<usize>) {
+        (self.phase, self.deadline) = (Phase::Held, None);
+        self.inbox.reserve(INBOX_FRAMES);
+        self.outbox = outbox.map(|capacity| {
+            let log = Log::new(capacity, 0);
+            let cursor = Cursor::new(&log, 0, Filter::default());
+            Box::new(Outbox {
+                log,
+                cursor,
+                no_topics: Topics::default(),
+            })
+        });
+    }
+
+    #[inline]
+    pub fn has_input(&self) -> bool {
+        !self.inbox.is_empty() || self.down.is_some()
+    }
+
+    fn has_output(&self) -> bool {
+        let queued = |outbox: &Outbox| !outbox.cursor.is_caught_up(&outbox.log);
+        self.down.is_none()
+            && (self.greeting.is_some() || self.outbox.as_deref().is_some_and(queued))
+    }
+
+    fn pump(&mut self, fabric: &mut dyn Fabric) -> usize {
+        let mut frames = 0;
+        if let Some(greeting) = &mut self.greeting {
+            frames += greeting.send(fabric, self.link.id);
+            self.greeting.take_if(|greeting| greeting.is_sent());
+        }
+        if let (None, Some(outbox)) = (&self.greeting, self.outbox.as_deref_mut()) {
+            frames += pump(
+                fabric,
+                self.link.id,
+                &mut outbox.cursor,
+                &outbox.log,
+                &outbox.no_topics,
+            );
+        }
+        frames
+    }
+}
+
+/// Sends as much from a log as the link takes now, and returns the number of frames.
+#[inline]
+pub(super) fn pump(
+    fabric: &mut dyn Fabric,
+    link: LinkId,
+    cursor: &mut Cursor,
+    log: &Log,
+    topics: &Topics,
+) -> usize {
+    let mut frames = 0;
+    while frames < FRAMES_PER_PUMP && !cursor.is_caught_up(log) {
+        let want = cursor.waiting(log, topics);
+        let Some(frame) = (want > 0).then(|| fabric.claim(link, want)).flatten() else {
+            break;
+        };
+        match cursor.pack(log, topics, frame) {
+            0 => break,
+            len => fabric.commit(link, len),
+        }
+        frames += 1;
+    }
+    if frames > 0 {
+        fabric.flush(link);
+    }
+    frames
+}
+
+impl Network {
+    pub(super) fn link_up(&mut self, owner: Owner, link: Link, new: NewLink) {
+        let deadline = Instant::now() + self.site_of(owner).address.options.liveness;
+        self.set_timer(deadline);
+        let key = self.connections.insert(Connection {
+            link,
+            owner: Some(owner),
+            phase: Phase::Greeting(Box::default()),
+            deadline: Some(deadline),
+            inbox: VecDeque::new(),
+            down: None,
+            greeting: None,
+            outbox: None,
+            service: None,
+            presence: None,
+            row: new.row,
+            local: new.local,
+            remote: new.remote,
+            is_unsettled: false,
+        });
+        // Room for all of them now, so that back-pressure never allocates.
+        self.unsettled.reserve(self.connections.len());
+        let routes = &mut self.fabrics[link.fabric].routes;
+        routes.resize(routes.len().max(link.id as usize + 1), None);
+        routes[link.id as usize] = Some(key);
+        if let Owner::Dial(dial) = owner {
+            self.dial_connected(dial, key);
+        }
+    }
+
+    #[inline]
+    fn route(&self, link: Link) -> Option<usize> {
+        self.fabrics[link.fabric]
+            .routes
+            .get(link.id as usize)
+            .copied()
+            .flatten()
+    }
+
+    #[inline]
+    pub(super) fn receive(&mut self, link: Link, frame: Frame) {
+        match self.route(link) {
+            Some(key) if matches!(self.connections[key].phase, Phase::Held) => {
+                self.connections[key].inbox.push_back(frame);
+                self.tell_service(key);
+            }
+            Some(key) => self.receive_unheld(key, frame),
+            // Reported in the same poll as the notice that made us close the link.
+            None => self.fabrics[link.fabric].fabric.release(link.id, frame),
+        }
+    }
+
+    #[cold]
+    fn receive_unheld(&mut self, key: usize, mut frame: Frame) {
+        let connection = &mut self.connections[key];
+        let Phase::Greeting(incoming) = &mut connection.phase else {
+            return self.release(key, frame);
+        };
+        let greeting = incoming.take(&mut frame);
+        connection.inbox.push_back(frame);
+        match (greeting, connection.owner) {
+            (Ok(Some(bytes)), Some(Owner::Dial(dial))) => self.answered(dial, key, &bytes),
+            (Ok(Some(bytes)), Some(owner)) => self.greeted(owner, key, &bytes),
+            (Err(cause), _) => self.give_up(key, protocol(cause)),
+            _ => {}
+        }
+        // What follows the greeting in its frame is the handle's.
+        let unwanted = |held: &&mut Connection| !matches!(held.phase, Phase::Held);
+        if let Some(frame) = self
+            .connections
+            .get_mut(key)
+            .filter(unwanted)
+            .and_then(|c| c.inbox.pop_front())
+        {
+            self.release(key, frame);
+        }
+    }
+
+    /// Ends a connection that no handle has, and keeps its owner informed.
+    fn give_up(&mut self, key: usize, cause: Error) {
+        if let Some(Owner::Dial(dial)) = self.connections[key].owner {
+            self.dial_failed(dial, cause.clone());
+        }
+        self.close(key, Some(cause));
+    }
+
+    pub(super) fn link_down(&mut self, link: Link, cause: Error) {
+        let Some(key) = self.route(link) else { return };
+        let connection = &mut self.connections[key];
+        if !matches!(connection.phase, Phase::Held) {
+            return self.give_up(key, cause);
+        }
+        connection.down = Some(cause);
+        self.disown(key);
+        self.tell_service(key);
+    }
+
+    #[inline]
+    pub(super) fn release(&mut self, key: usize, frame: Frame) {
+        let link = self.connections[key].link;
+        self.fabrics[link.fabric].fabric.release(link.id, frame);
+    }
+
+    pub(super) fn greet(&mut self, key: usize, greeting: Vec<u8>) {
+        self.connections[key].greeting = Some(Outgoing::new(greeting));
+        self.push(key);
+    }
+
+    /// Sends a request or a reply, or returns false if the connection has no room.
+    #[inline]
+    pub(super) fn send(&mut self, key: usize, kind: Kind, tag: u32, id: u64, bytes: &[u8]) -> bool {
+        let connection = &mut self.connections[key];
+        let (link, id, len) = (connection.link, id.to_le_bytes(), 8 + bytes.len());
+        let fabric = &mut *self.fabrics[link.fabric].fabric;
+        if !connection.is_unsettled
+            && len <= verbus_proto::log::INLINE_LEN_MAX
+            && let Some(frame) = fabric.claim(link.id, footprint(len))
+            && frame.len() >= footprint(len)
+        {
+            let written = record::write(frame, kind, tag, &id, bytes);
+            fabric.commit(link.id, written);
+            fabric.flush(link.id);
+            return true;
+        }
+        if !self.has_room(key, len) {
+            return false;
+        }
+        if let Some(outbox) = &mut self.connections[key].outbox {
+            outbox.log.append(kind, tag, len, |body| {
+                body[..8].copy_from_slice(&id);
+                body[8..].copy_from_slice(bytes);
+            });
+        }
+        self.push(key);
+        true
+    }
+
+    /// Whether the connection's outbox takes a body of `len` bytes.
+    pub(super) fn has_room(&mut self, key: usize, len: usize) -> bool {
+        let outbox = self.connections[key].outbox.as_deref_mut();
+        outbox.is_some_and(|outbox| outbox.log.make_room(len, || outbox.cursor.at().position))
+    }
+
+    /// Sends what the connection has waiting, now or in later turns.
+    fn push(&mut self, key: usize) {
+        let connection = &mut self.connections[key];
+        if connection.has_output() {
+            connection.pump(&mut *self.fabrics[connection.link.fabric].fabric);
+        }
+        let has_work = connection.has_output() || matches!(connection.phase, Phase::Closing);
+        if has_work && !std::mem::replace(&mut connection.is_unsettled, true) {
+            self.unsettled.push(key);
+        }
+    }
+
+    /// Moves every unsettled connection along, and returns how much was done.
+    pub(super) fn settle(&mut self) -> usize {
+        let mut work = 0;
+        for index in (0..self.unsettled.len()).rev() {
+            let key = self.unsettled[index];
+            let connection = &mut self.connections[key];
+            let fabric = &mut *self.fabrics[connection.link.fabric].fabric;
+            if connection.has_output() {
+                work += connection.pump(fabric);
+            }
+            if connection.has_output() {
+                continue;
+            }
+            if !matches!(connection.phase, Phase::Closing) {
+                connection.is_unsettled = false;
+                self.unsettled.swap_remove(index);
+                self.start_subscription(key);
+            } else if connection.down.is_some() || fabric.is_drained(connection.link.id) {
+                self.close(key, None);
+                work += 1;
+            }
+        }
+        work
+    }
+
+    /// Closes the connection once it has sent what it has, or after `linger`.
+    pub(super) fn close_when_drained(&mut self, key: usize, linger: Duration) {
+        self.disown(key);
+        while let Some(frame) = self.connections[key].inbox.pop_front() {
+            self.release(key, frame);
+        }
+        let deadline = Instant::now() + linger;
+        self.set_timer(deadline);
+        (self.connections[key].phase, self.connections[key].deadline) =
+            (Phase::Closing, Some(deadline));
+        self.push(key);
+    }
+
+    pub fn has_closing(&self) -> bool {
+        self.unsettled
+            .iter()
+            .any(|key| matches!(self.connections[*key].phase, Phase::Closing))
+    }
+
+    pub(super) fn close(&mut self, key: usize, cause: Option<Error>) {
+        self.disown(key);
+        self.forget_service(key);
+        let mut connection = self.connections.remove(key);
+        if let Some(index) = self
+            .unsettled
+            .iter()
+            .rposition(|unsettled| *unsettled == key)
+        {
+            self.unsettled.swap_remove(index);
+        }
+        let slot = &mut self.fabrics[connection.link.fabric];
+        slot.routes[connection.link.id as usize] = None;
+        connection
+            .inbox
+            .drain(..)
+            .for_each(|frame| slot.fabric.release(connection.link.id, frame));
+        slot.fabric.close(connection.link.id);
+        if let Some(presence) = &mut connection.presence {
+            presence.cause = cause.or(connection.down);
+        }
+    }
+
+    /// Parts a connection from its owner, which goes on without it.
+    fn disown(&mut self, key: usize) {
+        match self.connections[key].owner.take() {
+            Some(Owner::Stream(stream)) => self.streams[stream].remove(key),
+            Some(Owner::Dial(dial)) => self.dial_again(dial),
+            Some(Owner::Lane(_)) | None => {}
+        }
+    }
+
+    /// Closes an owner's connections, except those that a handle has.
+    pub(super) fn close_all_of(&mut self, owner: Owner) {
+        let owned = self
+            .connections
+            .iter()
+            .filter(|(_, connection)| connection.owner == Some(owner));
+        for key in owned.map(|(key, _)| key).collect::<Vec<_>>() {
+            self.connections[key].owner = None;
+            if !matches!(self.connections[key].phase, Phase::Held) {
+                self.close(key, None);
+            }
+        }
+    }
+
+    pub(super) fn expire_connections(&mut self, now: Instant) {
+        for key in 0..self.connections.capacity() {
+            match self
+                .connections
+                .get(key)
+                .and_then(|connection| connection.deadline)
+            {
+                Some(deadline) if deadline <= now => {
+                    self.give_up(
+                        key,
+                        Error::new(ErrorKind::TimedOut, "the peer did not answer in time"),
+                    );
+                }
+                deadline => self.next_timer = earlier(self.next_timer, deadline),
+            }
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! Keeping a subscriber or a client connected: dial, greet, and dial again after a pause.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use verbus_proto::backoff::Backoff;
+use verbus_proto::handshake::{Answer, Hello, Purpose};
+
+use super::network::{Attempt, Network, Owner};
+use crate::address::Address;
+use crate::clock::earlier;
+use crate::error::{Error, ErrorKind, Result, protocol};
+use crate::events::{Role, StreamId};
+use crate::fabric::Door;
+use crate::site::{Presence, Site, refusal};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(2);
+
+/// Dialling pauses while this many connections wait for the application to read them.
+const WELCOMES_MAX: usize = 64;
+
+/// A connection that a listener has accepted.
+pub(super) struct Welcome {
+    pub connection: usize,
+    pub answer: Answer,
+    /// The subscriber keeps this at the first message that it has not seen.
+    pub progress: Arc<AtomicU64>,
+}
+
+pub(super) struct Dial {
+    pub site: Arc<Site>,
+    pub welcomes: VecDeque<Welcome>,
+    /// Why the last attempt failed, until one succeeds.
+    pub failure: Option<Error>,
+    /// Whether the handle has seen that failure.
+    pub failure_is_news: bool,
+    address: Address,
+    door: Door,
+    name: String,
+    purpose: Purpose,
+    born: Instant,
+    resume: Option<(u64, Arc<AtomicU64>)>,
+    attempt: Option<Attempt>,
+    retry_at: Option<Instant>,
+    backoff: Backoff,
+}
+
+impl Network {
+    /// Starts dialling for the endpoint called `name`, and goes on until the dial is removed.
+    pub(super) fn open_dial(
+        &mut self,
+        site: &Arc<Site>,
+        address: &Address,
+        door: Door,
+        name: &str,
+        purpose: Purpose,
+    ) -> Result<usize> {
+        if address.socket.port() == 0 {
+            let message = "port 0 is for listening; dial the port that the listener reports";
+            return Err(Error::new(ErrorKind::Invalid, message).at(address));
+        }
+        let key = self.dials.insert(Dial {
+            site: Arc::clone(site),
+            welcomes: VecDeque::new(),
+            failure: None,
+            failure_is_news: false,
+            address: address.clone(),
+            door,
+            name: name.into(),
+            purpose,
+            born: Instant::now(),
+            resume: None,
+            attempt: None,
+            retry_at: None,
+            backoff: Backoff::new(FIRST_PAUSE, address.options.redial),
+        });
+        self.dial(key)
+            .inspect_err(|_| drop(self.dials.remove(key)))?;
+        Ok(key)
+    }
+
+    pub(super) fn remove_dial(&mut self, key: usize) {
+        self.close_all_of(Owner::Dial(key));
+        let dial = self.dials.remove(key);
+        self.cancel(dial.attempt);
+        dial.welcomes
+            .into_iter()
+            .for_each(|welcome| self.close(welcome.connection, None));
+    }
+
+    fn dial(&mut self, key: usize) -> Result<()> {
+        let (address, door) = (self.dials[key].address.clone(), self.dials[key].door);
+        let started = self.attempt(Owner::Dial(key), &address, |fabric, ticket| {
+            fabric.dial(ticket, &address, door)
+        });
+        self.dials[key].attempt = Some(started?.0);
+        Ok(())
+    }
+
+    pub(super) fn dial_connected(&mut self, key: usize, connection: usize) {
+        let dial = &self.dials[key];
+        let mut purpose = dial.purpose.clone();
+        if let Purpose::Subscribe { age, resume, .. } = &mut purpose {
+            *age = dial.born.elapsed();
+            *resume = dial
+                .resume
+                .as_ref()
+                .map(|(stream, next)| (*stream, next.load(Ordering::Relaxed)));
+        }
+        let hello = Hello {
+            purpose,
+            private_data: dial.site.hooks.private_data.clone(),
+        };
+        self.greet(connection, hello.encode());
+    }
+
+    /// Takes the listener's greeting.
+    pub(super) fn answered(&mut self, key: usize, connection: usize, bytes: &[u8]) {
+        let welcome = Answer::decode(bytes)
+            .map_err(protocol)
+            .and_then(|answer| self.welcome(key, connection, answer));
+        if let Err(cause) = welcome {
+            self.dial_failed(key, cause);
+            self.close(connection, None);
+        }
+    }
+
+    fn welcome(&mut self, key: usize, connection: usize, answer: Answer) -> Result<()> {
+        let (dial, held, progress) = (
+            &mut self.dials[key],
+            &mut self.connections[connection],
+            Arc::<AtomicU64>::default(),
+        );
+        let peer = match (&answer, dial.door) {
+            (Answer::Stream { id, next }, Door::Stream) => {
+                progress.store(*next, Ordering::Relaxed);
+                dial.resume = Some((*id, Arc::clone(&progress)));
+                held.hold(None);
+                held.peer(Role::Publisher, Some(StreamId(*id)))
+            }
+            (Answer::Lane { lane, .. }, door)
+                if door == Door::AnyLane || door == Door::Lane(*lane) =>
+            {
+                dial.door = Door::Lane(*lane);
+                held.hold(Some(dial.address.options.ring));
+                held.peer(Role::Server, None)
+            }
+            _ => {
+                return Err(refusal(&answer)
+                    .unwrap_or_else(|| protocol("the peer answered another question")));
+            }
+        };
+        held.presence = Some(Presence::new(
+            &dial.site,
+            &dial.name,
+            peer,
+            held.row.clone(),
+        ));
+        dial.welcomes.push_back(Welcome {
+            connection,
+            answer,
+            progress,
+        });
+        dial.failure = None;
+        dial.backoff.reset();
+        Ok(())
+    }
+
+    pub(super) fn dial_failed(&mut self, key: usize, cause: Error) {
+        let cause = cause.at(&self.dials[key].address);
+        self.note_failure(key, cause);
+    }
+
+    fn note_failure(&mut self, key: usize, cause: Error) {
+        let dial = &mut self.dials[key];
+        dial.site.warn_once(&mut dial.failure, cause);
+        dial.failure_is_news = true;
+        self.dial_again(key);
+    }
+
+    pub(super) fn dial_again(&mut self, key: usize) {
+        let dial = &mut self.dials[key];
+        let attempt = dial.attempt.take();
+        let due = *dial
+            .retry_at
+            .get_or_insert_with(|| Instant::now() + dial.backoff.delay(fastrand::f64()));
+        self.cancel(attempt);
+        self.set_timer(due);
+    }
+
+    pub(super) fn redial(&mut self, now: Instant) {
+        for key in 0..self.dials.capacity() {
+            let Some(dial) = self.dials.get_mut(key) else {
+                continue;
+            };
+            if dial.retry_at.take_if(|due| *due <= now).is_none() {
+                self.next_timer = earlier(self.next_timer, dial.retry_at);
+            } else if dial.welcomes.len() >= WELCOMES_MAX {
+                self.dial_again(key);
+            } else if let Err(cause) = self.dial(key) {
+                self.note_failure(key, cause);
+            }
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! Reading a connection's records on the application's thread.
+//!
+//! The frame being read is taken out of the network, so that a handler can send, and so that
+//! the driver can work while a handler is slow.
+
+use std::rc::Rc;
+
+use verbus_proto::record::{self, Record};
+
+use crate::error::{Error, Result, protocol};
+use crate::fabric::Frame;
+use crate::reactor::Reactor;
+
+pub(super) struct Frames {
+    pub reactor: Rc<Reactor>,
+    pub connection: usize,
+    /// Its range shrinks from the front as it is read.
+    frame: Option<Frame>,
+}
+
+impl Frames {
+    pub fn new(reactor: &Rc<Reactor>, connection: usize) -> Self {
+        Self {
+            reactor: Rc::clone(reactor),
+            connection,
+            frame: None,
+        }
+    }
+
+    /// The next record that has arrived. The error says why there will be no more.
+    #[inline]
+    pub fn next(&mut self) -> Result<Option<Record<'_>>> {
+        while !self.has_bytes() {
+            if !self.next_frame()? {
+                return Ok(None);
+            }
+        }
+        let Some(Frame { buffer, range }) = &mut self.frame else {
+            return Ok(None);
+        };
+        let mut rest = &buffer[range.start as usize..range.end as usize];
+        let record = record::read(&mut rest).map_err(protocol)?;
+        range.start = range.end - rest.len() as u32;
+        Ok(Some(record))
+    }
+
+    #[inline]
+    fn has_bytes(&self) -> bool {
+        self.frame
+            .as_ref()
+            .is_some_and(|frame| !frame.range.is_empty())
+    }
+
+    fn next_frame(&mut self) -> Result<bool> {
+        let mut network = self.reactor.network();
+        if let Some(frame) = self.frame.take() {
+            network.release(self.connection, frame);
+        }
+        let connection = &mut network.connections[self.connection];
+        self.frame = connection.inbox.pop_front();
+        match (&self.frame, &connection.down, &mut connection.service) {
+            (Some(_), _, _) => Ok(true),
+            (None, Some(cause), _) => Err(cause.clone()),
+            (None, None, service) => {
+                // Run dry, so a server stops looking here until it is told again.
+                service.iter_mut().for_each(|(_, told)| *told = false);
+                Ok(false)
+            }
+        }
+    }
+
+    /// Gives back a frame that has been read to its end, so that a pause holds no credit.
+    #[inline]
+    pub fn pause(&mut self) {
+        if let Some(frame) = self.frame.take_if(|frame| frame.range.is_empty()) {
+            self.reactor.network().release(self.connection, frame);
+        }
+    }
+
+    #[inline]
+    pub fn is_ready(&self) -> bool {
+        self.has_bytes() || self.reactor.network().connections[self.connection].has_input()
+    }
+
+    /// Gives back the frame in hand, before the connection is closed for `cause`.
+    pub fn finish(&mut self, cause: Option<Error>) {
+        let mut network = self.reactor.network();
+        if let Some(frame) = self.frame.take() {
+            network.release(self.connection, frame);
+        }
+        let presence = network.connections[self.connection].presence.take();
+        presence
+            .into_iter()
+            .for_each(|mut presence| presence.cause = cause.clone());
+    }
+}

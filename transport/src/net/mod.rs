@@ -1,0 +1,20 @@
+//! Everything between the public handles and the network fabrics.
+//!
+//! [`Network`] and its parts are driven by the application's thread or, in its absence, by the
+//! driver thread. The handles in `publisher`, `subscriber` and `pipe` are the application's alone.
+
+mod connection;
+mod dial;
+mod frames;
+mod greeting;
+mod lane;
+mod network;
+mod pipe;
+mod publisher;
+mod stream;
+mod subscriber;
+
+pub(crate) use network::Network;
+pub(crate) use pipe::{NetAcceptor, NetDialler, NetReceiver, NetSender};
+pub(crate) use publisher::NetPublisher;
+pub(crate) use subscriber::NetSubscriber;

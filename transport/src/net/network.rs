@@ -1,0 +1,277 @@
+//! One thread's fabrics, and the loop that drives them.
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+
+use super::connection::Connection;
+use super::dial::Dial;
+use super::lane::{Lane, Service};
+use super::stream::Stream;
+use crate::address::{Address, Scheme};
+use crate::clock::{Occasionally, earlier};
+use crate::error::Result;
+use crate::events::Event;
+use crate::fabric::{Door, Fabric, LinkId, NOTICES_MAX, Notice, Surroundings, Ticket};
+use crate::fabrics;
+use crate::site::Site;
+
+/// A spinning thread reads the clock once in this many turns.
+const TURNS_PER_TICK: u32 = 32;
+
+/// A thread that only sends, or has plenty to read, drives once in this many calls.
+const CALLS_PER_TURN: u32 = 32;
+
+/// What a listen, a dial or a connection is for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Owner {
+    Stream(usize),
+    Lane(usize),
+    Dial(usize),
+}
+
+pub(super) struct FabricSlot {
+    pub fabric: Box<dyn Fabric>,
+    family: Scheme,
+    /// The connection of each link.
+    pub routes: Vec<Option<usize>>,
+}
+
+/// A link, and the fabric that has it.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Link {
+    pub fabric: usize,
+    pub id: LinkId,
+}
+
+/// A listen or a dial, and the fabric that has it.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Attempt {
+    pub fabric: usize,
+    pub ticket: Ticket,
+}
+
+/// All of a thread's network state.
+pub(crate) struct Network {
+    // Frames go before the fabrics that they came from.
+    pub(super) connections: Slab<Connection>,
+    pub(super) streams: Slab<Stream>,
+    pub(super) lanes: Slab<Lane>,
+    pub(super) services: Slab<Service>,
+    pub(super) dials: Slab<Dial>,
+    /// Connections that have a greeting or requests to send, or are closing.
+    pub(super) unsettled: Vec<usize>,
+    /// No timer of ours is due before this.
+    pub(super) next_timer: Option<Instant>,
+    notices: Vec<Notice>,
+    pub(super) fabrics: Vec<FabricSlot>,
+    tickets: HashMap<Ticket, Owner>,
+    tickets_issued: u64,
+    tick: Occasionally,
+    calls: Occasionally,
+    epoch: u64,
+    pub(super) surroundings: Surroundings,
+}
+
+impl Network {
+    pub fn new(surroundings: Surroundings) -> Self {
+        Self {
+            connections: Slab::new(),
+            streams: Slab::new(),
+            lanes: Slab::new(),
+            services: Slab::new(),
+            dials: Slab::new(),
+            unsettled: Vec::new(),
+            next_timer: None,
+            notices: Vec::with_capacity(NOTICES_MAX),
+            fabrics: Vec::new(),
+            tickets: HashMap::new(),
+            tickets_issued: 0,
+            tick: Occasionally::default(),
+            calls: Occasionally::default(),
+            epoch: 0,
+            surroundings,
+        }
+    }
+
+    /// Polls every fabric once, sends what has been waiting, and returns how much was done.
+    pub fn turn(&mut self) -> usize {
+        let mut work = 0;
+        for index in 0..self.fabrics.len() {
+            work += self.fabrics[index].fabric.poll(&mut self.notices);
+            if !self.notices.is_empty() {
+                work += self.dispatch(index);
+            }
+        }
+        for (_, stream) in &mut self.streams {
+            if stream.is_backed_up {
+                work += stream.pump(&mut self.fabrics);
+            }
+        }
+        if !self.unsettled.is_empty() {
+            work += self.settle();
+        }
+        // Not while the application has something to read, which must not wait for a clock.
+        if work == 0 && self.tick.is_due(TURNS_PER_TICK) {
+            self.run_timers();
+        }
+        self.epoch += work as u64;
+        work
+    }
+
+    /// Keeps connections and timers going for a caller that has no need of a turn itself.
+    #[inline]
+    pub fn turn_occasionally(&mut self) {
+        if self.calls.is_due(CALLS_PER_TURN) {
+            self.turn();
+        }
+    }
+
+    /// Returns zero after doing some work. If there is none, adds the descriptors to sleep on
+    /// and returns how long the sleep may be.
+    pub fn turn_or_arm(&mut self, descriptors: &mut Vec<RawFd>) -> Duration {
+        let epoch = self.epoch;
+        if self.turn() == 0 {
+            descriptors.push(self.surroundings.wakeup.as_fd().as_raw_fd());
+            self.fabrics
+                .iter_mut()
+                .for_each(|slot| slot.fabric.arm(descriptors));
+            // Timers on both sides: the turn sees what they did, and they see what it set.
+            self.run_timers();
+            self.turn();
+            let (now, due) = self.run_timers();
+            if self.epoch == epoch {
+                return due.map_or(Duration::MAX, |due| due.saturating_duration_since(now));
+            }
+        }
+        descriptors.clear();
+        Duration::ZERO
+    }
+
+    /// Resets the descriptors after a sleep that one of them ended.
+    pub fn woken(&mut self) {
+        self.surroundings.wakeup.clear();
+        self.fabrics.iter_mut().for_each(|slot| slot.fabric.woken());
+        self.epoch += 1;
+    }
+
+    /// Changes whenever something happens that a waiter may care about.
+    pub fn epoch(&self) -> u64 {
+        self.epoch
+    }
+
+    fn dispatch(&mut self, fabric: usize) -> usize {
+        let mut notices = std::mem::take(&mut self.notices);
+        let count = notices.len();
+        for notice in notices.drain(..) {
+            match notice {
+                Notice::Frame(id, frame) => self.receive(Link { fabric, id }, frame),
+                other => self.dispatch_rare(fabric, other),
+            }
+        }
+        self.notices = notices;
+        // A thread that always has work must still get to its timers.
+        if (self.epoch + count as u64) / 64 != self.epoch / 64 {
+            self.run_timers();
+        }
+        count
+    }
+
+    #[cold]
+    fn dispatch_rare(&mut self, fabric: usize, notice: Notice) {
+        match notice {
+            Notice::Frame(id, frame) => self.receive(Link { fabric, id }, frame),
+            Notice::Up(id, link) => match self.tickets.get(&link.ticket) {
+                Some(owner) => self.link_up(*owner, Link { fabric, id }, *link),
+                None => self.fabrics[fabric].fabric.close(id),
+            },
+            Notice::Down(id, cause) => self.link_down(Link { fabric, id }, *cause),
+            Notice::DialFailed(ticket, cause) => {
+                if let Some(Owner::Dial(dial)) = self.tickets.get(&ticket) {
+                    self.dial_failed(*dial, *cause);
+                }
+            }
+            Notice::Warning(ticket, cause) => {
+                if let Some(site) = self.tickets.get(&ticket).map(|owner| self.site_of(*owner)) {
+                    site.report(Event::Warning(cause.at(&site.address)));
+                }
+            }
+        }
+    }
+
+    /// Returns the time, and when the next timer is due.
+    #[cold]
+    fn run_timers(&mut self) -> (Instant, Option<Instant>) {
+        let now = Instant::now();
+        if self.next_timer.is_some_and(|due| due <= now) {
+            self.next_timer = None;
+            self.expire_connections(now);
+            self.redial(now);
+            self.sample_streams(now);
+            self.epoch += 1;
+        }
+        let fabrics = self.fabrics.iter_mut().map(|slot| slot.fabric.tick(now));
+        (now, fabrics.fold(self.next_timer, earlier))
+    }
+
+    pub(super) fn set_timer(&mut self, due: Instant) {
+        self.next_timer = earlier(self.next_timer, Some(due));
+    }
+
+    pub(super) fn site_of(&self, owner: Owner) -> &Arc<Site> {
+        match owner {
+            Owner::Stream(key) => &self.streams[key].site,
+            Owner::Lane(key) => &self.lanes[key].site,
+            Owner::Dial(key) => &self.dials[key].site,
+        }
+    }
+
+    /// Listens for `owner`, and returns the port too.
+    pub(super) fn listen(
+        &mut self,
+        owner: Owner,
+        address: &Address,
+        door: Door,
+    ) -> Result<(Attempt, u16)> {
+        self.attempt(owner, address, |fabric, ticket| {
+            fabric.listen(ticket, address, door)
+        })
+    }
+
+    /// Starts a listen or a dial under a new ticket, opening the fabric on first use.
+    pub(super) fn attempt<T>(
+        &mut self,
+        owner: Owner,
+        address: &Address,
+        start: impl FnOnce(&mut dyn Fabric, Ticket) -> Result<T>,
+    ) -> Result<(Attempt, T)> {
+        let family = fabrics::family(address.scheme);
+        let known = self.fabrics.iter().position(|slot| slot.family == family);
+        if known.is_none() {
+            let fabric = fabrics::open(address, self.surroundings.clone());
+            let fabric = fabric.map_err(|cause| cause.at(address))?;
+            self.fabrics.push(FabricSlot {
+                fabric,
+                family,
+                routes: Vec::new(),
+            });
+        }
+        let fabric = known.unwrap_or(self.fabrics.len() - 1);
+        self.tickets_issued += 1;
+        let ticket = Ticket(self.tickets_issued);
+        let started =
+            start(&mut *self.fabrics[fabric].fabric, ticket).map_err(|e| e.at(address))?;
+        self.tickets.insert(ticket, owner);
+        Ok((Attempt { fabric, ticket }, started))
+    }
+
+    pub(super) fn cancel(&mut self, attempt: Option<Attempt>) {
+        if let Some(Attempt { fabric, ticket }) = attempt {
+            self.tickets.remove(&ticket);
+            self.fabrics[fabric].fabric.cancel(ticket);
+        }
+    }
+}

@@ -1,0 +1,245 @@
+//! The application's end of a stream on a network.
+
+use std::cell::Cell;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::time::{Duration, Instant};
+
+use verbus_proto::log::{INLINE_LEN_MAX, Storage};
+use verbus_proto::record::Kind;
+use verbus_proto::topic::Topic;
+
+use super::network::Network;
+use crate::address::{Address, Wait};
+use crate::error::{Error, ErrorKind, Result};
+use crate::events::{Role, StreamId};
+use crate::reactor::{Reactor, When};
+use crate::site::Site;
+
+pub(crate) struct NetPublisher {
+    reactor: Rc<Reactor>,
+    key: usize,
+    is_batching: bool,
+    /// A loan is filled here and then appended, as the driver may be reading the log meanwhile.
+    small_loan: Box<[u8]>,
+    large_loan: Option<Storage>,
+}
+
+impl NetPublisher {
+    /// Starts listening, and returns the port too.
+    pub fn open(
+        reactor: &Rc<Reactor>,
+        site: &Arc<Site>,
+        address: &Address,
+        id: StreamId,
+        subscribers: Arc<AtomicUsize>,
+    ) -> Result<(Self, u16)> {
+        let (key, port) = reactor
+            .network()
+            .open_stream(site, address, id, subscribers)?;
+        let (reactor, small_loan) = (Rc::clone(reactor), vec![0; INLINE_LEN_MAX].into());
+        Ok((
+            Self {
+                reactor,
+                key,
+                is_batching: false,
+                small_loan,
+                large_loan: None,
+            },
+            port,
+        ))
+    }
+
+    pub fn bind(&mut self, topic: Topic) -> Option<u32> {
+        Some(
+            self.reactor.network().streams[self.key]
+                .topics
+                .bind(topic)?
+                .0,
+        )
+    }
+
+    /// Sends a message, or returns false for want of room.
+    pub fn send(&mut self, topic: u32, bytes: &[u8]) -> bool {
+        let network = &mut *self.reactor.network();
+        if !self.make_room(network, bytes.len()) {
+            return false;
+        }
+        let log = &mut network.streams[self.key].log;
+        log.append(Kind::MESSAGE, topic, bytes.len(), |body| {
+            body.copy_from_slice(bytes)
+        });
+        self.appended(network);
+        true
+    }
+
+    pub fn send_gap(&mut self, count: u64) -> bool {
+        let network = &mut *self.reactor.network();
+        let has_room = self.make_room(network, 8);
+        if has_room {
+            network.streams[self.key].log.append_gap(count);
+            self.appended(network);
+        }
+        has_room
+    }
+
+    /// Reserves room for a loan. Nothing else is appended until it is sent, so the room stays.
+    pub fn open_loan(&mut self, len: usize) -> bool {
+        let network = &mut *self.reactor.network();
+        if !self.make_room(network, len) {
+            return false;
+        }
+        let log = &mut network.streams[self.key].log;
+        if let Some(abandoned) = self.large_loan.take() {
+            log.recycle(abandoned);
+        }
+        self.large_loan = (len > INLINE_LEN_MAX).then(|| log.storage(len));
+        true
+    }
+
+    pub fn loan(&self, len: usize) -> &[u8] {
+        self.large_loan
+            .as_ref()
+            .map_or_else(|| &self.small_loan[..len], Storage::body)
+    }
+
+    pub fn loan_mut(&mut self, len: usize) -> &mut [u8] {
+        self.large_loan
+            .as_mut()
+            .map_or_else(|| &mut self.small_loan[..len], Storage::body_mut)
+    }
+
+    pub fn send_loan(&mut self, topic: u32, len: usize) {
+        let network = &mut *self.reactor.network();
+        let log = &mut network.streams[self.key].log;
+        match self.large_loan.take() {
+            Some(storage) => log.append_large(Kind::MESSAGE, topic, storage),
+            None => log.append(Kind::MESSAGE, topic, len, |body| {
+                body.copy_from_slice(&self.small_loan[..len])
+            }),
+        }
+        self.appended(network);
+    }
+
+    #[inline]
+    fn make_room(&self, network: &mut Network, len: usize) -> bool {
+        network.streams[self.key].make_room(len) || {
+            // A batch that fills the log must go, or nothing ever makes room.
+            network.streams[self.key].is_backed_up = true;
+            network.turn();
+            network.streams[self.key].make_room(len)
+        }
+    }
+
+    #[inline]
+    fn appended(&self, network: &mut Network) {
+        let stream = &mut network.streams[self.key];
+        // A batch goes early once it is long, so that a dropping log never outruns its cursors.
+        let step = stream.site.address.options.ring as u64 / 8;
+        let is_long = || {
+            let head = stream.log.head().position;
+            let unsent = |at| head - at + stream.log.large_bytes_from(at) as u64;
+            stream
+                .subscriptions
+                .iter()
+                .any(|each| unsent(each.cursor.at().position) >= step)
+        };
+        if !self.is_batching || is_long() {
+            stream.pump(&mut network.fabrics);
+            network.turn_occasionally();
+        }
+    }
+
+    pub fn has_room(&mut self, len: usize) -> bool {
+        self.reactor.network().streams[self.key].make_room(len)
+    }
+
+    pub fn set_batching(&mut self, on: bool) {
+        self.is_batching = on;
+        self.send_batch();
+    }
+
+    /// Sends what a batch has so far.
+    pub fn send_batch(&mut self) {
+        let network = &mut *self.reactor.network();
+        network.streams[self.key].pump(&mut network.fabrics);
+        network.turn_occasionally();
+    }
+
+    pub fn grace_until(&self) -> Option<Instant> {
+        self.reactor.network().streams[self.key].grace_until
+    }
+
+    pub fn end_grace(&mut self) {
+        self.reactor.network().streams[self.key].grace_until = None;
+    }
+
+    /// Whether every subscriber's host has everything.
+    pub fn is_drained(&self) -> bool {
+        self.reactor.network().undrained(self.key).next().is_none()
+    }
+
+    /// Delivers what was accepted and, if `cleanly`, the end of the stream. Gives up on
+    /// subscribers that take nothing for `linger`.
+    pub fn close(mut self, cleanly: bool, linger: Duration) -> Result<()> {
+        let listening = self.reactor.network().streams[self.key].listening.take();
+        self.reactor.network().cancel(listening);
+        if cleanly {
+            self.reactor.network().streams[self.key].log.append_end();
+        }
+        self.send_batch();
+        let before = Cell::new(self.progress());
+        let has_moved = When(|| self.is_drained() || self.progress() != before.get());
+        while !self.is_drained() {
+            if !self.reactor.wait(Wait::Block, linger, &has_moved) {
+                return Err(self.give_up(linger));
+            }
+            before.set(self.progress());
+        }
+        Ok(())
+    }
+
+    /// Changes whenever any subscriber takes something, or goes.
+    fn progress(&self) -> (usize, u64) {
+        let network = self.reactor.network();
+        let subscriptions = &network.streams[self.key].subscriptions;
+        let frames = subscriptions.iter().map(|each| {
+            let row = &network.connections[each.connection].row;
+            row.get(crate::counters::Counter::FramesSent)
+                .wrapping_add(each.cursor.at().position)
+        });
+        (subscriptions.len(), frames.fold(0, u64::wrapping_add))
+    }
+
+    fn give_up(&self, linger: Duration) -> Error {
+        let mut network = self.reactor.network();
+        let head = network.streams[self.key].log.head().sequence;
+        let stuck: Vec<_> = network
+            .undrained(self.key)
+            .map(|each| (each.connection, each.sent_until))
+            .collect();
+        let describe = |(connection, sent_until): &(usize, u64)| {
+            let peer = network.connections[*connection].peer(Role::Subscriber, None);
+            match head.wrapping_sub(*sent_until) {
+                0 => format!("{peer} has not confirmed the last messages"),
+                unsent => format!("{peer} was never sent the last {unsent} messages"),
+            }
+        };
+        let who = stuck
+            .iter()
+            .map(describe)
+            .collect::<Vec<_>>()
+            .join(", and ");
+        let message = format!(
+            "closed after {linger:?} without progress: {who}; allow longer with `?linger=`"
+        );
+        Error::new(ErrorKind::TimedOut, message)
+    }
+}
+
+impl Drop for NetPublisher {
+    fn drop(&mut self) {
+        self.reactor.network().remove_stream(self.key);
+    }
+}

@@ -1,0 +1,227 @@
+//! A publisher's stream on a network: one log, and a cursor for each subscriber.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Instant;
+
+use verbus_proto::cursor::{Cursor, is_before};
+use verbus_proto::handshake::{Answer, Hello, Purpose};
+use verbus_proto::log::Log;
+use verbus_proto::topic::{Filter, Topics};
+
+use super::connection::{Phase, pump};
+use super::network::{Attempt, FabricSlot, Link, Network, Owner};
+use crate::address::{Address, Slow};
+use crate::error::Result;
+use crate::events::{Role, StreamId};
+use crate::fabric::Door;
+use crate::site::{LAG_PERIOD, Presence, Site};
+
+pub(super) struct Subscription {
+    pub connection: usize,
+    pub link: Link,
+    pub cursor: Cursor,
+    /// False until our greeting has gone.
+    is_started: bool,
+    /// The first message not yet sent. Unlike the cursor, it stays put when the log moves on.
+    pub sent_until: u64,
+}
+
+pub(super) struct Stream {
+    pub log: Log,
+    pub topics: Topics,
+    pub subscriptions: Vec<Subscription>,
+    /// Some subscriber has not been sent everything that it may be.
+    pub is_backed_up: bool,
+    /// Until then, every subscriber that joins gets the stream from its start.
+    pub grace_until: Option<Instant>,
+    pub listening: Option<Attempt>,
+    pub site: Arc<Site>,
+    id: StreamId,
+    born: Instant,
+    subscribers: Arc<AtomicUsize>,
+    next_sample: Instant,
+}
+
+impl Stream {
+    /// Makes room in the log for `len` bytes, unless the policy is to wait for someone.
+    #[inline]
+    pub fn make_room(&mut self, len: usize) -> bool {
+        self.log.make_room(len, || {
+            if self.site.address.options.slow == Slow::Drop {
+                return u64::MAX;
+            }
+            let cursors = self
+                .subscriptions
+                .iter()
+                .map(|each| each.cursor.at().position);
+            let latecomers = self
+                .grace_until
+                .filter(|until| Instant::now() < *until)
+                .map(|_| 0);
+            cursors.chain(latecomers).min().unwrap_or(u64::MAX)
+        })
+    }
+
+    /// Sends each subscriber what its link takes, and returns the number of frames.
+    #[inline]
+    pub fn pump(&mut self, fabrics: &mut [FabricSlot]) -> usize {
+        let (mut frames, mut is_backed_up) = (0, false);
+        for each in self.subscriptions.iter_mut().filter(|each| each.is_started) {
+            let fabric = &mut *fabrics[each.link.fabric].fabric;
+            let sent = pump(
+                fabric,
+                each.link.id,
+                &mut each.cursor,
+                &self.log,
+                &self.topics,
+            );
+            let is_caught_up = each.cursor.is_caught_up(&self.log);
+            if sent > 0 || is_caught_up {
+                each.sent_until = each.cursor.at().sequence;
+            }
+            frames += sent;
+            is_backed_up |= !is_caught_up;
+        }
+        self.is_backed_up = is_backed_up;
+        frames
+    }
+
+    pub fn remove(&mut self, connection: usize) {
+        self.subscriptions
+            .retain(|each| each.connection != connection);
+        self.subscribers
+            .store(self.subscriptions.len(), Ordering::Release);
+    }
+}
+
+impl Network {
+    /// Starts a stream, and returns its key and port. `subscribers` is kept at their number.
+    pub(super) fn open_stream(
+        &mut self,
+        site: &Arc<Site>,
+        address: &Address,
+        id: StreamId,
+        subscribers: Arc<AtomicUsize>,
+    ) -> Result<(usize, u16)> {
+        let mut log = Log::new(address.options.ring, 0);
+        log.prefault();
+        let (born, key) = (Instant::now(), self.streams.vacant_key());
+        let (attempt, port) = self.listen(Owner::Stream(key), address, Door::Stream)?;
+        self.streams.insert(Stream {
+            log,
+            topics: Topics::default(),
+            subscriptions: Vec::new(),
+            is_backed_up: false,
+            grace_until: Some(Instant::now() + address.options.grace),
+            listening: Some(attempt),
+            site: Arc::clone(site),
+            id,
+            born,
+            subscribers,
+            next_sample: born,
+        });
+        Ok((key, port))
+    }
+
+    pub(super) fn remove_stream(&mut self, key: usize) {
+        let listening = self.streams[key].listening.take();
+        self.cancel(listening);
+        self.close_all_of(Owner::Stream(key));
+        self.streams
+            .remove(key)
+            .subscribers
+            .store(0, Ordering::Release);
+    }
+
+    pub(super) fn admit_subscriber(
+        &mut self,
+        stream: usize,
+        key: usize,
+        hello: Hello,
+    ) -> Result<Answer, Answer> {
+        let now = Instant::now();
+        self.set_timer(now);
+        let (stream, connection) = (&mut self.streams[stream], &mut self.connections[key]);
+        let Purpose::Subscribe {
+            patterns,
+            age,
+            resume,
+        } = &hello.purpose
+        else {
+            return Err(Answer::Absent("there is no server at this address".into()));
+        };
+        let peer = connection.peer(Role::Subscriber, None);
+        stream.site.screen(&peer, &hello)?;
+        let head = stream.log.head().sequence;
+        let in_grace =
+            stream.grace_until.is_some_and(|until| now < until) && stream.log.tail().position == 0;
+        let next = match resume {
+            Some((id, next)) if *id == stream.id.0 && !is_before(head, *next) => *next,
+            _ if in_grace || *age > now - stream.born => 0,
+            _ => head,
+        };
+        let cursor = Cursor::new(&stream.log, next, Filter::new(patterns));
+        let (link, is_started) = (connection.link, false);
+        stream.subscriptions.push(Subscription {
+            connection: key,
+            link,
+            cursor,
+            is_started,
+            sent_until: next,
+        });
+        stream
+            .subscribers
+            .store(stream.subscriptions.len(), Ordering::Release);
+        (connection.phase, connection.deadline) = (Phase::Subscribed, None);
+        let (name, row) = (stream.id.to_string(), connection.row.clone());
+        connection.presence = Some(Presence::new(&stream.site, &name, peer, row));
+        Ok(Answer::Stream {
+            id: stream.id.0,
+            next,
+        })
+    }
+
+    /// Lets messages flow to a subscriber, if that is what this connection is and our greeting
+    /// has gone.
+    pub(super) fn start_subscription(&mut self, key: usize) {
+        let connection = &self.connections[key];
+        if let (Some(Owner::Stream(stream)), None) = (connection.owner, &connection.greeting) {
+            let stream = &mut self.streams[stream];
+            for each in stream
+                .subscriptions
+                .iter_mut()
+                .filter(|each| each.connection == key)
+            {
+                (each.is_started, stream.is_backed_up) = (true, true);
+            }
+        }
+    }
+
+    pub(super) fn sample_streams(&mut self, now: Instant) {
+        for (_, stream) in self
+            .streams
+            .iter_mut()
+            .filter(|(_, s)| !s.subscriptions.is_empty())
+        {
+            if now >= stream.next_sample {
+                stream.next_sample = now + LAG_PERIOD;
+                for each in &stream.subscriptions {
+                    if let Some(presence) = &mut self.connections[each.connection].presence {
+                        presence.sample_lag(each.sent_until, stream.log.head().sequence);
+                    }
+                }
+            }
+            self.next_timer = crate::clock::earlier(self.next_timer, Some(stream.next_sample));
+        }
+    }
+
+    /// The subscribers whose hosts do not have everything yet.
+    pub(super) fn undrained(&mut self, stream: usize) -> impl Iterator<Item = &Subscription> {
+        let (stream, fabrics) = (&self.streams[stream], &mut self.fabrics);
+        stream.subscriptions.iter().filter(move |each| {
+            !each.cursor.is_caught_up(&stream.log)
+                || !fabrics[each.link.fabric].fabric.is_drained(each.link.id)
+        })
+    }
+}

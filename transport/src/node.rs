@@ -1,0 +1,232 @@
+//! One thread's use of one address.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use verbus_proto::handshake::PRIVATE_DATA_MAX;
+use verbus_proto::topic::{self, NameError, PATTERNS_MAX, Topic};
+
+use crate::address::{Address, Scheme, Wait};
+use crate::error::{Error, ErrorKind, Result};
+use crate::events::{Event, Role};
+use crate::net::{NetAcceptor, NetDialler, NetSubscriber};
+use crate::reactor::{Reactor, Ready, Signal};
+use crate::reception::Reception;
+use crate::rpc::{Acceptor, Client, Dialler, Server};
+use crate::runtime::Runtime;
+use crate::shm::{ShmAcceptor, ShmDialler, ShmSubscriber};
+use crate::site::{Hooks, Site};
+use crate::stats::Stats;
+use crate::stream::Stream;
+use crate::subscriber::{Inlet, Subscriber};
+
+/// Makes the endpoints of one address on one thread.
+pub struct Node {
+    stream: RefCell<Option<Rc<Stream>>>,
+    /// The address's own, until a listener is given one in place of 0.
+    port: Cell<u16>,
+    site: Arc<Site>,
+    reactor: Rc<Reactor>,
+}
+
+impl Node {
+    /// Checks the address. Nothing listens or dials until an endpoint is made.
+    pub fn open(runtime: &Arc<Runtime>, address: &str, hooks: Hooks) -> Result<Self> {
+        let address = Address::parse(address)?;
+        if hooks.private_data.len() > PRIVATE_DATA_MAX {
+            let message = format!(
+                "private data of {} bytes is over the limit of {PRIVATE_DATA_MAX}",
+                hooks.private_data.len()
+            );
+            return Err(Error::new(ErrorKind::TooLarge, message).at(address));
+        }
+        let (reactor, port) = (Reactor::current(runtime)?, Cell::new(address.socket.port()));
+        if address.scheme != Scheme::Shm {
+            reactor.use_network(address.options.driver)?;
+        }
+        let site = Arc::new(Site::new(
+            address,
+            hooks,
+            Arc::clone(&reactor.wakeup),
+            runtime.counters.clone(),
+        ));
+        Ok(Self {
+            stream: RefCell::default(),
+            port,
+            site,
+            reactor,
+        })
+    }
+
+    /// The address, with the port that it listens on.
+    pub fn address(&self) -> Address {
+        self.site.address.with_port(self.port.get())
+    }
+
+    fn is_shm(&self) -> bool {
+        self.site.address.scheme == Scheme::Shm
+    }
+
+    /// The node's stream, if it has one that has not ended.
+    pub fn stream(&self) -> Option<Rc<Stream>> {
+        self.stream
+            .borrow()
+            .clone()
+            .filter(|stream| !stream.is_closed())
+    }
+
+    /// The node's stream, which this starts if need be.
+    pub fn start_stream(&self) -> Result<Rc<Stream>> {
+        if let Some(stream) = self.stream() {
+            return Ok(stream);
+        }
+        let (stream, port) = Stream::open(&self.reactor, &self.site, &self.address())?;
+        self.port.set(port);
+        Ok(Rc::clone(self.stream.borrow_mut().insert(Rc::new(stream))))
+    }
+
+    /// The node's stream, and the id of `topic` on it.
+    pub fn publisher(&self, topic: &str, schema: u32) -> Result<(Rc<Stream>, u32)> {
+        check("topic", topic, topic::check_topic)?;
+        let stream = self.start_stream()?;
+        let id = stream
+            .bind(Topic {
+                name: topic.into(),
+                schema,
+            })
+            .map_err(|cause| cause.at(&self.site.address))?;
+        Ok((stream, id))
+    }
+
+    /// A subscriber to what fits any of `patterns`.
+    pub fn subscriber(&self, patterns: Vec<String>) -> Result<Subscriber> {
+        if !(1..=PATTERNS_MAX).contains(&patterns.len()) {
+            let message = format!(
+                "a subscriber takes 1 to {PATTERNS_MAX} patterns, not {}",
+                patterns.len()
+            );
+            return Err(Error::new(ErrorKind::Invalid, message));
+        }
+        patterns
+            .iter()
+            .try_for_each(|pattern| check("pattern", pattern, topic::check_pattern))?;
+        let name = match &patterns[..] {
+            [first, rest @ ..] if rest.len() > 3 => format!("{first} and {} more", rest.len()),
+            few => few.join(" "),
+        };
+        let reception = Reception::new(self.site.endpoint(Role::Subscriber, name));
+        let inlet = if self.is_shm() {
+            Inlet::Shm(
+                ShmSubscriber::open(&self.reactor.runtime, patterns, reception)
+                    .map_err(|e| e.at(&self.site.address))?,
+            )
+        } else {
+            Inlet::Net(NetSubscriber::open(
+                &self.reactor,
+                &self.address(),
+                patterns,
+                reception,
+            )?)
+        };
+        Ok(Subscriber {
+            inlet,
+            reactor: Rc::clone(&self.reactor),
+        })
+    }
+
+    /// A server of `service`, on the address's lane.
+    pub fn server(&self, service: &str) -> Result<Server> {
+        self.check_service(service)?;
+        let acceptor = if self.is_shm() {
+            Acceptor::Shm(ShmAcceptor::open(
+                &self.reactor.runtime,
+                &self.site,
+                service,
+            )?)
+        } else {
+            let (acceptor, port) =
+                NetAcceptor::open(&self.reactor, &self.site, &self.address(), service)?;
+            self.port.set(port);
+            Acceptor::Net(acceptor)
+        };
+        Ok(Server::new(&self.reactor, &self.site, service, acceptor))
+    }
+
+    /// A client of `service`.
+    pub fn client(&self, service: &str) -> Result<Client> {
+        self.check_service(service)?;
+        let dialler = if self.is_shm() {
+            Dialler::Shm(
+                ShmDialler::open(&self.reactor.runtime, &self.site, service)
+                    .map_err(|e| e.at(&self.site.address))?,
+            )
+        } else {
+            Dialler::Net(Box::new(NetDialler::open(
+                &self.reactor,
+                &self.site,
+                &self.address(),
+                service,
+            )?))
+        };
+        Ok(Client::new(&self.reactor, &self.site, service, dialler))
+    }
+
+    fn check_service(&self, service: &str) -> Result<()> {
+        if self.site.address.scheme.is_group() {
+            let message = "a group carries no requests; use rdma://, rdma+ud://, tcp:// or shm://";
+            return Err(Error::new(ErrorKind::Invalid, message).at(&self.site.address));
+        }
+        check("service", service, topic::check_topic)
+    }
+
+    /// Ends the stream, if there is one.
+    pub fn close(&self, cleanly: bool) -> Result<()> {
+        let closed = self.stream().map_or(Ok(()), |stream| stream.close(cleanly));
+        self.stream
+            .borrow_mut()
+            .take_if(|stream| stream.is_closed());
+        self.reactor.await_closing();
+        closed
+    }
+
+    /// The oldest event that has not been taken.
+    pub fn next_event(&self) -> Option<Event> {
+        self.site.next_event()
+    }
+
+    /// The counters of the node's endpoints and their peers.
+    pub fn stats(&self) -> Vec<Stats> {
+        self.site.stats()
+    }
+
+    /// A flag that ends this thread's waits.
+    pub fn signal(&self) -> Signal {
+        Signal::new(Arc::clone(&self.reactor.wakeup))
+    }
+
+    /// How the node's handles wait.
+    pub fn wait_mode(&self) -> Wait {
+        self.site.address.options.wait
+    }
+
+    /// The thread's reactor.
+    pub fn reactor(&self) -> &Reactor {
+        &self.reactor
+    }
+}
+
+impl Ready for Node {
+    fn is_ready(&self) -> bool {
+        self.site.has_events()
+    }
+}
+
+fn check(what: &str, name: &str, rule: fn(&str) -> Result<(), NameError>) -> Result<()> {
+    rule(name).map_err(|cause| {
+        Error::new(
+            ErrorKind::Invalid,
+            format!("{what} {name:?} is not valid: {cause}"),
+        )
+    })
+}

@@ -1,0 +1,187 @@
+//! A lock that costs its owner two plain stores and a load, and its borrower a system call.
+//!
+//! The owner raises its flag and looks at the borrower's; the borrower does the reverse. That
+//! needs a full fence on both sides, and `membarrier` lets the borrower supply the owner's.
+
+use std::cell::{Cell, UnsafeCell};
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, compiler_fence, fence};
+use std::sync::{Arc, Mutex};
+
+use rustix::thread::{MembarrierCommand, membarrier};
+
+use crate::runtime::lock;
+
+struct Shared<T> {
+    value: UnsafeCell<T>,
+    /// Counts the owner's entries and exits, so it is odd while the owner is inside.
+    visits: AtomicU64,
+    /// While set, the owner must take `handover` before it touches the value.
+    lent: AtomicBool,
+    handover: Mutex<()>,
+}
+
+// SAFETY: one thread at a time reaches the value, by the protocol in `enter` and `borrow`.
+unsafe impl<T: Send> Sync for Shared<T> {}
+
+/// The owner's side.
+pub(crate) struct Baton<T> {
+    shared: Arc<Shared<T>>,
+    /// Set where the kernel refuses `membarrier`, so that the owner must fence for itself.
+    must_fence: Cell<bool>,
+    one_thread: PhantomData<*const ()>,
+}
+
+impl<T> Baton<T> {
+    pub fn new(value: T) -> Self {
+        let (visits, lent, handover) = Default::default();
+        let shared = Arc::new(Shared {
+            value: UnsafeCell::new(value),
+            visits,
+            lent,
+            handover,
+        });
+        Self {
+            shared,
+            must_fence: Cell::new(false),
+            one_thread: PhantomData,
+        }
+    }
+
+    /// Makes the other side.
+    pub fn borrower(&self) -> Borrower<T> {
+        let has_membarrier = membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok();
+        self.must_fence
+            .set(self.must_fence.get() || !has_membarrier);
+        Borrower {
+            shared: Arc::clone(&self.shared),
+            has_membarrier,
+        }
+    }
+
+    /// Takes the value, waiting only if the borrower has it at this moment.
+    ///
+    /// # Panics
+    /// If the owner is already inside.
+    #[inline]
+    pub fn enter(&self) -> Entered<'_, T> {
+        let shared = &*self.shared;
+        let visits = shared.visits.load(Relaxed);
+        assert!(
+            visits.is_multiple_of(2),
+            "verbus was called from inside one of its own hooks"
+        );
+        shared.visits.store(visits + 1, Relaxed);
+        compiler_fence(SeqCst);
+        if self.must_fence.get() {
+            fence(SeqCst);
+        }
+        if shared.lent.load(Relaxed) {
+            self.take_back();
+        }
+        Entered(shared, PhantomData)
+    }
+
+    #[cold]
+    fn take_back(&self) {
+        let _handover = lock(&self.shared.handover);
+        self.shared.lent.store(false, Relaxed);
+    }
+}
+
+/// The value, in the owner's hands.
+pub(crate) struct Entered<'a, T>(&'a Shared<T>, PhantomData<*const ()>);
+
+impl<T> Deref for Entered<'_, T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        // SAFETY: `visits` is odd and `lent` was clear after that, so the borrower keeps out.
+        unsafe { &*self.0.value.get() }
+    }
+}
+
+impl<T> DerefMut for Entered<'_, T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: as in `deref`, and `enter` allows one `Entered` at a time.
+        unsafe { &mut *self.0.value.get() }
+    }
+}
+
+impl<T> Drop for Entered<'_, T> {
+    #[inline]
+    fn drop(&mut self) {
+        // Release pairs with the Acquire in `borrow`.
+        self.0
+            .visits
+            .store(self.0.visits.load(Relaxed) + 1, Release);
+    }
+}
+
+/// The side that uses the value while the owner is away.
+pub(crate) struct Borrower<T> {
+    shared: Arc<Shared<T>>,
+    has_membarrier: bool,
+}
+
+impl<T> Borrower<T> {
+    /// Changes whenever the owner comes or goes, and is odd while it is inside.
+    pub fn visits(&self) -> u64 {
+        self.shared.visits.load(Relaxed)
+    }
+
+    /// Runs `work` on the value, unless the owner has come by since it showed `visits`.
+    pub fn borrow<R>(&self, visits: u64, work: impl FnOnce(&mut T) -> R) -> Option<R> {
+        let shared = &*self.shared;
+        if !visits.is_multiple_of(2) || self.visits() != visits {
+            return None;
+        }
+        let _handover = lock(&shared.handover);
+        // Still set means that the owner has not got in since the last barrier.
+        if !shared.lent.swap(true, SeqCst) {
+            fence(SeqCst);
+            if self.has_membarrier && membarrier(MembarrierCommand::PrivateExpedited).is_err() {
+                shared.lent.store(false, Relaxed);
+                return None;
+            }
+        }
+        if shared.visits.load(Acquire) != visits {
+            return None;
+        }
+        // SAFETY: the owner is outside, and its next entry sees `lent` and waits for `handover`.
+        Some(work(unsafe { &mut *shared.value.get() }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn owner_and_borrower_never_overlap() {
+        const BORROWS: u64 = 2000;
+        let slow_increment = |count: &mut u64| {
+            let before = std::hint::black_box(*count);
+            (0..20).for_each(|_| std::hint::spin_loop());
+            *count = before + 1;
+        };
+        let baton = Baton::new(0);
+        let borrower = baton.borrower();
+        let borrowing = std::thread::spawn(move || {
+            let attempts =
+                std::iter::repeat_with(|| borrower.borrow(borrower.visits(), slow_increment));
+            attempts.flatten().take(BORROWS as usize).count()
+        });
+        let mut entries = 0;
+        while !borrowing.is_finished() {
+            slow_increment(&mut baton.enter());
+            entries += 1;
+            (0..fastrand::u32(..500)).for_each(|_| std::hint::spin_loop());
+        }
+        assert_eq!(*baton.enter(), entries + BORROWS);
+    }
+}

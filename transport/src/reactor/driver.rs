@@ -1,0 +1,80 @@
+//! The driver thread: it keeps a thread's network going while the application is away.
+//!
+//! It looks in now and then, and as long as the application keeps calling it does no more.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use rustix::thread::{CpuSet, sched_setaffinity};
+
+use super::baton::Borrower;
+use super::sleep::Sleep;
+use crate::net::Network;
+use crate::wakeup::Wakeup;
+
+/// The application counts as away after one or two of these without a call.
+const ABSENCE: Duration = Duration::from_millis(10);
+
+/// The longest sleep. It bounds how long an application that came back and left again with
+/// work half done goes unnoticed.
+const NAP_MAX: Duration = Duration::from_millis(40);
+
+pub(super) struct Driver {
+    stop: Arc<Wakeup>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Driver {
+    pub fn start(network: Borrower<Network>, cpus: Option<CpuSet>) -> io::Result<Self> {
+        let stop = Arc::new(Wakeup::new()?);
+        let stopped = Arc::clone(&stop);
+        let thread = thread::Builder::new().name("verbus-driver".into());
+        let thread = thread.spawn(move || {
+            let _ = cpus.map(|cpus| sched_setaffinity(None, &cpus));
+            run(&network, &stopped);
+        })?;
+        Ok(Self {
+            stop,
+            thread: Some(thread),
+        })
+    }
+}
+
+fn run(network: &Borrower<Network>, stop: &Wakeup) {
+    let (mut sleep, mut visits, mut woken) = (Sleep::default(), network.visits(), false);
+    let mut nap = ABSENCE;
+    loop {
+        if !nap.is_zero() {
+            sleep.descriptors.push(stop.as_fd().as_raw_fd());
+            woken = sleep.until_readable(nap);
+        }
+        if (woken || nap.is_zero()) && stop.clear() {
+            return;
+        }
+        let driven = network.borrow(visits, |network| {
+            if std::mem::take(&mut woken) {
+                network.woken();
+            }
+            network.turn_or_arm(&mut sleep.descriptors)
+        });
+        nap = driven
+            .map(|idle_for| idle_for.min(NAP_MAX))
+            .unwrap_or_else(|| {
+                let before = std::mem::replace(&mut visits, network.visits());
+                // Inside all this while, so it is asleep in a wait and drives for itself.
+                if before == visits { NAP_MAX } else { ABSENCE }
+            });
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        self.stop.wake();
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
+    }
+}

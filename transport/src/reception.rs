@@ -1,0 +1,68 @@
+//! What every subscriber counts and reports, whatever its fabric.
+
+use verbus_proto::inbound::Delivery;
+
+use crate::counters::Counter;
+use crate::error::{Error, ErrorKind, too_large};
+use crate::events::{Event, StreamId};
+use crate::site::Listed;
+
+pub(crate) struct Reception {
+    pub listed: Listed,
+    /// The stream that ended or was lost last, until another connection follows it.
+    finished: Option<StreamId>,
+    last_warning: Option<Error>,
+}
+
+impl Reception {
+    pub fn new(listed: Listed) -> Self {
+        Self {
+            listed,
+            finished: None,
+            last_warning: None,
+        }
+    }
+
+    pub fn len_max(&self) -> usize {
+        self.listed.site.address.options.max_message
+    }
+
+    /// Notes that the subscriber starts to read `stream`, or goes on with it.
+    pub fn joined(&mut self, stream: StreamId) {
+        if let Some(previous) = self.finished.take() {
+            self.listed.row.add(Counter::Reconnects, 1);
+            if previous != stream {
+                self.listed
+                    .site
+                    .report(Event::Restarted { previous, stream });
+            }
+        }
+    }
+
+    /// Notes anything but a message, and returns it as the application is to see it.
+    #[cold]
+    pub fn note<'a>(&mut self, stream: StreamId, delivery: Delivery<'a>) -> Delivery<'a> {
+        let site = &self.listed.site;
+        match delivery {
+            Delivery::TooLarge { sequence, len } => {
+                let cause = Error::new(ErrorKind::TooLarge, too_large(len, self.len_max()));
+                site.warn_once(&mut self.last_warning, cause.at(&site.address));
+                return self.note(
+                    stream,
+                    Delivery::Gap {
+                        first: sequence,
+                        count: 1,
+                    },
+                );
+            }
+            Delivery::Gap { count, .. } => self.listed.row.add(Counter::Lost, count),
+            Delivery::End => {
+                self.finished = Some(stream);
+                site.report(Event::StreamEnded(stream));
+            }
+            Delivery::Interrupted => self.finished = Some(stream),
+            Delivery::Message { .. } => {}
+        }
+        delivery
+    }
+}

@@ -1,0 +1,33 @@
+//! Request and reply, over pipes that hide the fabric.
+
+mod client;
+mod pipe;
+mod server;
+
+pub(crate) use client::Dialler;
+pub use client::{Client, Outcome, Route};
+pub(crate) use pipe::{Arrival, LaneInfo, Pipe, Receiver, Sender};
+pub(crate) use server::Acceptor;
+pub use server::{Reply, Server};
+
+use verbus_proto::handshake::REASON_LEN_MAX;
+
+use crate::address::{Address, Options};
+use crate::error::{Error, ErrorKind};
+
+/// The most clients of one service on one lane.
+pub(crate) const CLIENTS_MAX: usize = 16_384;
+
+/// The longest body of a request, reply or failure record: the id, then the payload.
+pub(crate) fn body_len_max(options: &Options) -> usize {
+    8 + options.max_message.max(REASON_LEN_MAX)
+}
+
+pub(crate) fn service_taken(address: &Address, service: &str) -> Error {
+    let lane = address.options.lane;
+    let message = format!(
+        "service `{service}` already has a server on lane {lane}; \
+         stop that one, or give each its own `?lanes=N&lane=K`"
+    );
+    Error::new(ErrorKind::InUse, message).at(address)
+}

@@ -1,0 +1,214 @@
+//! The dialling side of a meeting, on the control thread.
+
+use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use verbus_proto::handshake::Answer;
+
+use super::socket::{Connection, Input, label};
+use super::watch::Watch;
+use crate::control::{Next, Task, TaskHandle, TaskWaker, Turn};
+use crate::error::{Error, Result, protocol};
+use crate::events::{Peer, Role};
+use crate::rendezvous::Rendezvous;
+use crate::runtime::Runtime;
+use crate::site::{Site, refusal};
+
+/// How often the directory is read, with and without notice of its changes.
+const SCAN_WATCHED: Duration = Duration::from_secs(1);
+const SCAN_UNWATCHED: Duration = Duration::from_millis(25);
+
+/// How long a host that refused us is left alone.
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+/// A subscriber or a client, as it visits hosts.
+pub(super) trait Visitor: Send + 'static {
+    /// What the hosts are.
+    const HOST: Role;
+
+    /// Kept from our greeting until the answer.
+    type Asked: Send;
+
+    /// Kept from the welcome until the host hangs up.
+    type Stay: Send;
+
+    /// Greets a host.
+    fn greet(&mut self, connection: &Connection) -> Result<Self::Asked>;
+
+    /// Takes a host's welcome.
+    fn welcomed(
+        &mut self,
+        asked: Self::Asked,
+        peer: Peer,
+        answer: Answer,
+        files: Vec<OwnedFd>,
+    ) -> Result<Self::Stay>;
+
+    /// Hears that a visit failed.
+    fn failed(&mut self, _cause: &Error) {}
+
+    /// Says what is wrong, if anything, with there being no host.
+    fn found_none(&mut self, _directory: &Rendezvous) -> Option<Error> {
+        None
+    }
+}
+
+enum Visit<V: Visitor> {
+    Asked(Connection, V::Asked),
+    Staying(Connection, V::Stay),
+    RetryAt(Instant),
+}
+
+/// Keeps a finder running.
+pub(super) struct Finding {
+    _task: TaskHandle,
+    _waker: Arc<TaskWaker>,
+}
+
+/// Visits every host whose name starts with `prefix`, now and as they appear.
+pub(super) fn find<V: Visitor>(
+    runtime: &Runtime,
+    site: &Arc<Site>,
+    prefix: String,
+    visitor: V,
+) -> Result<Finding> {
+    let finder = Finder {
+        directory: Rendezvous::open()?,
+        watch: Watch::start(runtime),
+        site: Arc::clone(site),
+        prefix: prefix.clone(),
+        visitor,
+        visits: BTreeMap::new(),
+        failure: None,
+    };
+    let watch = Arc::clone(&finder.watch);
+    let task = runtime.control.spawn(finder);
+    let waker = Arc::new(task.waker());
+    // Hosts of other services matter too: they tell an unknown service from an absent server.
+    watch.subscribe(&format!("{}@", site.address.name), &waker);
+    // A host may have appeared between the first scan and the subscription.
+    task.wake();
+    Ok(Finding {
+        _task: task,
+        _waker: waker,
+    })
+}
+
+struct Finder<V: Visitor> {
+    directory: Rendezvous,
+    watch: Arc<Watch>,
+    site: Arc<Site>,
+    prefix: String,
+    visitor: V,
+    visits: BTreeMap<String, Visit<V>>,
+    failure: Option<Error>,
+}
+
+impl<V: Visitor> Finder<V> {
+    /// The visit's next state, or `None` if it is over.
+    fn advance(&mut self, visit: Visit<V>, now: Instant) -> Result<Option<Visit<V>>> {
+        let (connection, asked) = match visit {
+            Visit::Asked(connection, asked) => (connection, asked),
+            Visit::Staying(ref connection, ref _stay) => {
+                return Ok(matches!(connection.receive(), Ok(Input::Nothing)).then_some(visit));
+            }
+            Visit::RetryAt(time) => return Ok((now < time).then_some(visit)),
+        };
+        match connection
+            .receive()
+            .map_err(|cause| Error::io("receive a peer's files", cause))?
+        {
+            Input::Nothing => Ok(Some(Visit::Asked(connection, asked))),
+            Input::HungUp => Ok(Some(Visit::RetryAt(now + RETRY_PAUSE))),
+            Input::Greeting(bytes, files) => {
+                let answer = Answer::decode(&bytes).map_err(protocol)?;
+                if let Some(cause) = refusal(&answer) {
+                    return Err(cause);
+                }
+                let (remote, local) = (connection.peer_label(), label(std::process::id()));
+                let stay = self.visitor.welcomed(
+                    asked,
+                    Peer {
+                        role: V::HOST,
+                        remote,
+                        local,
+                        stream: None,
+                    },
+                    answer,
+                    files,
+                )?;
+                self.failure = None;
+                // It may have hung up already, and that edge has passed.
+                self.advance(Visit::Staying(connection, stay), now)
+            }
+        }
+    }
+
+    fn begin(&mut self, name: &str, turn: &Turn<'_>) -> Result<Option<Visit<V>>> {
+        let dialled =
+            Connection::dial(&self.directory, name).map_err(|cause| Error::io("connect", cause))?;
+        let Some(connection) = dialled else {
+            return Ok(None);
+        };
+        turn.watch(&connection)
+            .map_err(|cause| Error::io("watch a socket", cause))?;
+        let asked = self.visitor.greet(&connection)?;
+        Ok(Some(Visit::Asked(connection, asked)))
+    }
+
+    fn record(&mut self, name: String, outcome: Result<Option<Visit<V>>>, now: Instant) {
+        let visit = outcome.unwrap_or_else(|cause| {
+            self.fail(cause);
+            Some(Visit::RetryAt(now + RETRY_PAUSE))
+        });
+        self.visits.extend(visit.map(|visit| (name, visit)));
+    }
+
+    fn fail(&mut self, cause: Error) {
+        let cause = cause.at(&self.site.address);
+        self.visitor.failed(&cause);
+        self.site.warn_once(&mut self.failure, cause);
+    }
+}
+
+impl<V: Visitor> Task for Finder<V> {
+    fn run(&mut self, turn: &Turn<'_>) -> Next {
+        // Departures first, so that a host's successor is never heard of before its end.
+        let visits = std::mem::take(&mut self.visits).into_iter();
+        let (staying, others): (Vec<_>, Vec<_>) =
+            visits.partition(|(_, visit)| matches!(visit, Visit::Staying(..)));
+        for (name, visit) in staying.into_iter().chain(others) {
+            let outcome = self.advance(visit, turn.now);
+            self.record(name, outcome, turn.now);
+        }
+        match self.directory.reopen() {
+            Ok(directory) => self.directory = directory,
+            Err(cause) => self.fail(cause),
+        }
+        let is_watched = self.watch.add(self.directory.path());
+        for name in self.directory.list(&self.prefix) {
+            if !self.visits.contains_key(&name) {
+                let outcome = self.begin(&name, turn);
+                self.record(name, outcome, turn.now);
+            }
+        }
+        let complaint = self
+            .visits
+            .is_empty()
+            .then(|| self.visitor.found_none(&self.directory))
+            .flatten();
+        let must_retry = complaint.map(|cause| self.fail(cause)).is_some()
+            || self
+                .visits
+                .values()
+                .any(|visit| matches!(visit, Visit::RetryAt(_)));
+        let pause = match (is_watched, must_retry) {
+            (false, _) => SCAN_UNWATCHED,
+            (true, true) => RETRY_PAUSE,
+            (true, false) => SCAN_WATCHED,
+        };
+        Next::At(turn.now + pause)
+    }
+}

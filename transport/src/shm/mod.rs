@@ -1,0 +1,18 @@
+//! `shm://`: rings straight under the public handles, with no daemon.
+//!
+//! Peers find each other through Unix sockets in the rendezvous directory, and pass their rings
+//! as sealed memory files. The socket then stays open and silent: its hang-up is how death is
+//! noticed, without process ids or time-outs.
+
+mod finder;
+mod host;
+mod pipe;
+mod publisher;
+mod ring_end;
+mod socket;
+mod subscriber;
+mod watch;
+
+pub(crate) use pipe::{ShmAcceptor, ShmDialler, ShmReceiver, ShmSender};
+pub(crate) use publisher::ShmPublisher;
+pub(crate) use subscriber::ShmSubscriber;

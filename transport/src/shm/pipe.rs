@@ -1,0 +1,386 @@
+//! Requests and replies in shared memory: a pair of rings for each client and lane, so that no
+//! two writers ever contend.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use verbus_mempool::ring::{Geometry, Memory, Read, Reader, Writer};
+use verbus_proto::handshake::{Answer, Hello, Purpose};
+use verbus_proto::record::Kind;
+
+use super::finder::{Finding, Visitor, find};
+use super::host::{Host, Hosting, apology};
+use super::ring_end::{Gone, GoneGuard, open_ring};
+use super::socket::Connection;
+use crate::control::TaskHandle;
+use crate::error::{Error, ErrorKind, Result, protocol};
+use crate::events::{Peer, Role};
+use crate::mailbox::Mailbox;
+use crate::rendezvous::Rendezvous;
+use crate::rpc::{
+    Arrival, CLIENTS_MAX, LaneInfo, Pipe, Receiver, Sender, body_len_max, service_taken,
+};
+use crate::runtime::Runtime;
+use crate::site::{Presence, Site};
+use crate::wakeup::Wakeup;
+
+/// Each ring has one reader.
+const SLOT: usize = 0;
+
+const ARRIVALS_MAX: usize = 1024;
+
+pub(crate) struct ShmSender {
+    writer: Writer,
+    peer: Arc<Wakeup>,
+    gone: Gone,
+}
+
+impl ShmSender {
+    #[inline]
+    pub fn send(&mut self, kind: Kind, tag: u32, id: u64, bytes: &[u8]) -> bool {
+        let is_sent = self.writer.write(kind, tag, 8 + bytes.len(), |body| {
+            let (head, tail) = body.split_at_mut(8);
+            head.copy_from_slice(&id.to_le_bytes());
+            crate::copy::bytes(tail, bytes);
+        });
+        if self.writer.has_sleepers() && self.writer.memory().take_sleepers().count() > 0 {
+            self.peer.wake();
+        }
+        is_sent
+    }
+
+    pub fn has_room(&mut self, len: usize) -> bool {
+        self.writer.claim(len).is_some()
+    }
+
+    #[inline]
+    pub fn is_closed(&self) -> bool {
+        self.gone.get()
+    }
+
+    pub fn request_wake(&self, on: bool) -> bool {
+        self.writer.request_wake(on)
+    }
+}
+
+pub(crate) struct ShmReceiver {
+    reader: Reader,
+    memory: Memory,
+    peer: Arc<Wakeup>,
+    gone: Gone,
+    pub presence: Presence,
+}
+
+impl ShmReceiver {
+    #[inline]
+    pub fn next(&mut self) -> Result<Read<'_>> {
+        if self.reader.must_publish() {
+            self.pause();
+        }
+        if self.gone.get() && !self.reader.is_ready() {
+            return Err(Gone::error());
+        }
+        self.reader.read().map_err(protocol)
+    }
+
+    #[inline]
+    pub fn pause(&mut self) {
+        if self.reader.publish(0) {
+            self.peer.wake();
+        }
+    }
+
+    #[inline]
+    pub fn is_ready(&self) -> bool {
+        self.reader.is_ready() || self.gone.get()
+    }
+
+    pub fn request_wake(&self, on: bool) -> bool {
+        self.memory.request_wake(SLOT, on)
+    }
+}
+
+/// A pipe on its way from the control thread.
+struct Halves(ShmSender, ShmReceiver);
+
+impl From<Halves> for Pipe {
+    fn from(Halves(sender, receiver): Halves) -> Self {
+        Self {
+            sender: Sender::Shm(sender),
+            receiver: Receiver::Shm(receiver),
+        }
+    }
+}
+
+/// Makes our ring, and sends it with `greeting`.
+fn offer_ring(site: &Site, connection: &Connection, greeting: &[u8]) -> std::io::Result<Writer> {
+    let options = &site.address.options;
+    // A server may have hundreds of these, and few requests are in flight on each.
+    let ring = (options.ring / 4).max(64 << 10);
+    let (memory, files) = Memory::create(Geometry::new(ring, body_len_max(options), 0, false))?;
+    // SAFETY: the memory is new.
+    let mut writer = unsafe { Writer::new(memory, 0) };
+    writer.admit(SLOT);
+    connection.send(
+        greeting,
+        &[files[0].as_fd(), files[1].as_fd(), site.wakeup.as_fd()],
+    )?;
+    Ok(writer)
+}
+
+/// A peer's ring, ready to read.
+struct Theirs(Reader, Memory, Arc<Wakeup>);
+
+impl Theirs {
+    fn open(site: &Site, files: Vec<OwnedFd>) -> Result<Self> {
+        let ((memory, wakeup), options) = (open_ring(files)?, &site.address.options);
+        let reader = Reader::admitted(&memory, SLOT, body_len_max(options), options.copy);
+        let (reader, _) = reader
+            .filter(|_| !memory.geometry().lossy)
+            .ok_or_else(|| protocol("the peer's ring is not a pipe"))?;
+        Ok(Self(reader, memory, Arc::new(wakeup)))
+    }
+
+    fn join(
+        self,
+        writer: Writer,
+        site: &Arc<Site>,
+        service: &str,
+        peer: Peer,
+    ) -> (Halves, GoneGuard) {
+        let (Self(reader, memory, wakeup), gone) = (self, Gone::default());
+        let (guard, presence) = (
+            gone.guard(&site.wakeup),
+            Presence::new(site, service, peer, site.counters.row()),
+        );
+        let sender = ShmSender {
+            writer,
+            peer: Arc::clone(&wakeup),
+            gone: gone.clone(),
+        };
+        (
+            Halves(
+                sender,
+                ShmReceiver {
+                    reader,
+                    memory,
+                    peer: wakeup,
+                    gone,
+                    presence,
+                },
+            ),
+            guard,
+        )
+    }
+}
+
+fn servers_prefix(site: &Site) -> String {
+    format!("{}@srv.", site.address.name)
+}
+
+/// Service names are too long for a socket's path, so it has their hash.
+fn service_prefix(site: &Site, service: &str) -> String {
+    format!(
+        "{}{:08x}.",
+        servers_prefix(site),
+        verbus_proto::topic::hash(service.as_bytes())
+    )
+}
+
+/// A server's source of clients.
+pub(crate) struct ShmAcceptor {
+    arrivals: Arc<Mailbox<Box<Halves>>>,
+    _task: TaskHandle,
+}
+
+impl ShmAcceptor {
+    pub fn open(runtime: &Runtime, site: &Arc<Site>, service: &str) -> Result<Self> {
+        let arrivals = Mailbox::new(ARRIVALS_MAX, Arc::clone(&site.wakeup));
+        let host = Serving {
+            site: Arc::clone(site),
+            service: service.into(),
+            arrivals: Arc::clone(&arrivals),
+            clients: Arc::default(),
+        };
+        let prefix = format!(
+            "{}{}.",
+            service_prefix(site, service),
+            site.address.options.lane
+        );
+        let hosting = Hosting::open(site, prefix, host).map_err(|cause| cause.at(&site.address))?;
+        if hosting.has_rival() {
+            return Err(service_taken(&site.address, service));
+        }
+        Ok(Self {
+            arrivals,
+            _task: runtime.control.spawn(hosting),
+        })
+    }
+
+    #[inline]
+    pub fn has_news(&self) -> bool {
+        self.arrivals.has_mail()
+    }
+
+    pub fn next(&self) -> Option<Pipe> {
+        self.arrivals.take().map(|halves| Pipe::from(*halves))
+    }
+}
+
+struct Serving {
+    site: Arc<Site>,
+    service: String,
+    arrivals: Arc<Mailbox<Box<Halves>>>,
+    /// Each guest holds a clone, so its count is theirs.
+    clients: Arc<()>,
+}
+
+impl Host for Serving {
+    const GUEST: Role = Role::Client;
+    type Guest = (GoneGuard, Arc<()>);
+
+    fn admit(
+        &mut self,
+        connection: &Connection,
+        peer: Peer,
+        hello: Hello,
+        files: Vec<OwnedFd>,
+    ) -> Result<Self::Guest, Answer> {
+        if !matches!(&hello.purpose, Purpose::Call { service } if *service == self.service) {
+            return Err(Answer::UnknownService(format!(
+                "unknown service; the server has: {}",
+                self.service
+            )));
+        } else if Arc::strong_count(&self.clients) > CLIENTS_MAX {
+            return Err(Answer::Refused(format!(
+                "the lane has its limit of {CLIENTS_MAX} clients"
+            )));
+        } else if self.arrivals.room() == 0 {
+            return Err(Answer::Absent("the server is not polling".into()));
+        }
+        let theirs =
+            Theirs::open(&self.site, files).map_err(|cause| Answer::Refused(cause.to_string()))?;
+        let options = &self.site.address.options;
+        let answer = Answer::Lane {
+            lane: options.lane,
+            lanes: options.lanes,
+            len_max: options.max_message as u32,
+        };
+        let writer = offer_ring(&self.site, connection, &answer.encode())
+            .map_err(|cause| apology("make a ring", cause))?;
+        let (halves, guard) = theirs.join(writer, &self.site, &self.service, peer);
+        // There was room just now, and only this thread posts.
+        let _ = self.arrivals.post(Box::new(halves));
+        Ok((guard, Arc::clone(&self.clients)))
+    }
+}
+
+type News = Result<(LaneInfo, Box<Halves>)>;
+
+/// A client's source of lanes.
+pub(crate) struct ShmDialler {
+    news: Arc<Mailbox<News>>,
+    _finding: Finding,
+}
+
+impl ShmDialler {
+    pub fn open(runtime: &Runtime, site: &Arc<Site>, service: &str) -> Result<Self> {
+        let news = Mailbox::new(ARRIVALS_MAX, Arc::clone(&site.wakeup));
+        let visitor = Calling {
+            site: Arc::clone(site),
+            service: service.into(),
+            news: Arc::clone(&news),
+        };
+        Ok(Self {
+            news,
+            _finding: find(runtime, site, service_prefix(site, service), visitor)?,
+        })
+    }
+
+    #[inline]
+    pub fn has_news(&self) -> bool {
+        self.news.has_mail()
+    }
+
+    pub fn next(&self) -> Option<Arrival> {
+        Some(match self.news.take()? {
+            Ok((info, halves)) => Arrival::Lane(info, Pipe::from(*halves)),
+            Err(cause) => Arrival::Failure(cause),
+        })
+    }
+}
+
+struct Calling {
+    site: Arc<Site>,
+    service: String,
+    news: Arc<Mailbox<News>>,
+}
+
+impl Visitor for Calling {
+    const HOST: Role = Role::Server;
+    type Asked = Writer;
+    type Stay = GoneGuard;
+
+    fn greet(&mut self, connection: &Connection) -> Result<Writer> {
+        let purpose = Purpose::Call {
+            service: self.service.clone(),
+        };
+        let hello = Hello {
+            purpose,
+            private_data: self.site.hooks.private_data.clone(),
+        };
+        offer_ring(&self.site, connection, &hello.encode())
+            .map_err(|cause| Error::io("offer a ring", cause))
+    }
+
+    fn welcomed(
+        &mut self,
+        writer: Writer,
+        peer: Peer,
+        answer: Answer,
+        files: Vec<OwnedFd>,
+    ) -> Result<GoneGuard> {
+        let Answer::Lane {
+            lane,
+            lanes,
+            len_max,
+        } = answer
+        else {
+            return Err(protocol("the peer is not a server"));
+        };
+        let (halves, guard) =
+            Theirs::open(&self.site, files)?.join(writer, &self.site, &self.service, peer);
+        let posted = self.news.post(Ok((
+            LaneInfo {
+                lane,
+                lanes,
+                len_max: len_max as usize,
+            },
+            Box::new(halves),
+        )));
+        posted.map_err(|_| Error::new(ErrorKind::Exhausted, "the client is not being polled"))?;
+        Ok(guard)
+    }
+
+    fn failed(&mut self, cause: &Error) {
+        // Failures repeat, and must leave room for the lanes that end them.
+        if self.news.room() > ARRIVALS_MAX - 8 {
+            let _ = self.news.post(Err(cause.clone()));
+        }
+    }
+
+    fn found_none(&mut self, directory: &Rendezvous) -> Option<Error> {
+        let ours = service_prefix(&self.site, &self.service);
+        let is_live = |name: &String| matches!(Connection::dial(directory, name), Ok(Some(_)));
+        let servers = directory.list(&servers_prefix(&self.site));
+        let is_unknown =
+            !servers.iter().any(|name| name.starts_with(&ours)) && servers.iter().any(is_live);
+        let message = || {
+            format!(
+                "unknown service `{}`; the servers here have other names",
+                self.service
+            )
+        };
+        is_unknown.then(|| Error::new(ErrorKind::UnknownService, message()))
+    }
+}

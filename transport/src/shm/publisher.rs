@@ -1,0 +1,369 @@
+//! A stream in shared memory: the ring's writer, and the roster of who reads it.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use verbus_mempool::ring::{Claim, Geometry, Memory, READERS_MAX, Writer};
+use verbus_proto::cursor::{bind_footprint, write_bind};
+use verbus_proto::handshake::{Answer, Hello, Purpose};
+use verbus_proto::record::Kind;
+use verbus_proto::topic::{Topic, Topics};
+
+use super::host::{Host, Hosting, apology};
+use super::socket::Connection;
+use crate::address::Slow;
+use crate::control::TaskHandle;
+use crate::counters::{Counter, Row};
+use crate::error::{Error, Result};
+use crate::events::{Peer, Role, StreamId};
+use crate::runtime::{Runtime, lock};
+use crate::site::{Presence, Site};
+use crate::wakeup::Wakeup;
+
+/// Address space for topic names. Only what is used takes memory.
+const TOPIC_TABLE_LEN: usize = 64 << 20;
+
+/// How the sockets of a name's publishers start.
+pub(super) fn socket_prefix(site: &Site) -> String {
+    format!("{}@pub.", site.address.name)
+}
+
+#[derive(Clone)]
+struct Member {
+    wakeup: Arc<Wakeup>,
+    /// The control thread let it in at the first message. Otherwise the writer admits it.
+    from_start: bool,
+}
+
+struct Members {
+    slots: [Option<Member>; READERS_MAX],
+    /// The writer has overwritten nothing, and takes this lock before it does.
+    start_is_kept: bool,
+    grace_until: Option<Instant>,
+    is_closed: bool,
+}
+
+/// The control thread changes it, and the writer copies it when it sees `has_changed`. A table
+/// rather than a queue, so that it stays small however long the writer is idle.
+struct Roster {
+    has_changed: AtomicBool,
+    members: Mutex<Members>,
+    count: Arc<AtomicUsize>,
+}
+
+impl Roster {
+    fn set(&self, members: &mut Members, slot: usize, member: Option<Member>) {
+        members.slots[slot] = member;
+        self.has_changed.store(true, Ordering::Relaxed);
+        // Release: whoever counts a subscriber also sees that the roster has changed.
+        self.count
+            .store(members.slots.iter().flatten().count(), Ordering::Release);
+    }
+}
+
+pub(crate) struct ShmPublisher {
+    writer: Writer,
+    roster: Arc<Roster>,
+    /// The roster as the writer last saw it.
+    known: Box<[Option<Member>; READERS_MAX]>,
+    topics: Topics,
+    task: TaskHandle,
+}
+
+impl ShmPublisher {
+    /// `row` is the stream's, and `subscribers` is kept at their number.
+    pub fn open(
+        runtime: &Runtime,
+        site: &Arc<Site>,
+        id: StreamId,
+        row: Row,
+        subscribers: Arc<AtomicUsize>,
+    ) -> Result<Self> {
+        let options = &site.address.options;
+        let geometry = Geometry::new(
+            options.ring,
+            options.max_message,
+            TOPIC_TABLE_LEN,
+            options.slow == Slow::Drop,
+        );
+        let (memory, files) =
+            Memory::create(geometry).map_err(|cause| Error::io("make the ring", cause))?;
+        // SAFETY: the memory is new, and the host below only admits readers.
+        let mut writer = unsafe { Writer::new(memory.clone(), 0) };
+        writer.keep_start(true);
+        let born = Instant::now();
+        let members = Members {
+            slots: [const { None }; READERS_MAX],
+            start_is_kept: true,
+            grace_until: Some(born + options.grace),
+            is_closed: false,
+        };
+        let roster = Arc::new(Roster {
+            has_changed: AtomicBool::new(false),
+            members: Mutex::new(members),
+            count: subscribers,
+        });
+        let host = StreamHost {
+            site: Arc::clone(site),
+            roster: Arc::clone(&roster),
+            memory,
+            files,
+            id,
+            born,
+            row,
+        };
+        let task = runtime
+            .control
+            .spawn(Hosting::open(site, socket_prefix(site), host)?);
+        Ok(Self {
+            writer,
+            roster,
+            known: Box::new([const { None }; READERS_MAX]),
+            topics: Topics::default(),
+            task,
+        })
+    }
+
+    pub fn bind(&mut self, topic: Topic) -> Option<u32> {
+        let mut record = vec![0; bind_footprint(&topic)];
+        if !self.writer.has_topic_room(record.len()) {
+            return self.topics.id_of(&topic);
+        }
+        let (id, is_new) = self.topics.bind(topic)?;
+        if is_new {
+            write_bind(&mut record, id, &self.topics.all()[id as usize]);
+            self.writer.add_topics(&record);
+        }
+        Some(id)
+    }
+
+    #[inline]
+    pub fn claim(&mut self, len: usize) -> Option<Claim> {
+        if self.roster.has_changed.load(Ordering::Relaxed) {
+            self.follow_roster(|_| {});
+        }
+        match self.writer.claim(len) {
+            Some(claim) => Some(claim),
+            None => self.claim_again(len),
+        }
+    }
+
+    /// The ring is full. The first time, that may be only because its start is being kept.
+    #[cold]
+    fn claim_again(&mut self, len: usize) -> Option<Claim> {
+        self.wake_sleepers();
+        if !self.writer.keeps_start() {
+            return None;
+        }
+        let (is_lossy, mut keeps_start) = (self.writer.memory().geometry().lossy, true);
+        self.follow_roster(|members| {
+            keeps_start = !is_lossy
+                && members
+                    .grace_until
+                    .is_some_and(|until| Instant::now() < until);
+            members.start_is_kept = keeps_start;
+        });
+        if !keeps_start {
+            self.writer.keep_start(false);
+        }
+        self.writer.claim(len)
+    }
+
+    /// # Safety
+    /// `claim` is the latest, and this publisher has not been used since.
+    #[inline]
+    pub unsafe fn commit(&mut self, claim: Claim, topic: u32) {
+        // SAFETY: as the caller promises.
+        unsafe { self.writer.commit(claim, Kind::MESSAGE, topic) };
+        self.wake_sleepers();
+    }
+
+    pub fn send_gap(&mut self, count: u64) -> bool {
+        let is_sent = self.claim(8).is_some() && self.writer.write_gap(count);
+        self.wake_sleepers();
+        is_sent
+    }
+
+    #[inline]
+    fn wake_sleepers(&mut self) {
+        if self.writer.has_sleepers() {
+            self.wake_each_sleeper();
+        }
+    }
+
+    #[cold]
+    fn wake_each_sleeper(&mut self) {
+        let sleepers = self.writer.memory().take_sleepers();
+        // A sleeper may be newer than our copy of the roster.
+        if self.roster.has_changed.load(Ordering::Acquire) {
+            self.follow_roster(|_| {});
+        }
+        sleepers
+            .filter_map(|slot| self.known[slot].as_ref())
+            .for_each(|member| member.wakeup.wake());
+    }
+
+    /// Admits and evicts readers to match the roster, which `change` can alter at the same time.
+    #[cold]
+    fn follow_roster(&mut self, change: impl FnOnce(&mut Members)) {
+        let mut members = lock(&self.roster.members);
+        self.roster.has_changed.store(false, Ordering::Relaxed);
+        change(&mut members);
+        for (slot, (known, member)) in self.known.iter_mut().zip(&members.slots).enumerate() {
+            match (&*known, member) {
+                (Some(known), Some(member)) if Arc::ptr_eq(&known.wakeup, &member.wakeup) => {
+                    continue;
+                }
+                (_, Some(member)) if member.from_start => self.writer.follow_from_start(slot),
+                (_, Some(member)) => {
+                    self.writer.admit(slot);
+                    member.wakeup.wake();
+                }
+                (_, None) => self.writer.evict(slot),
+            }
+            known.clone_from(member);
+        }
+    }
+
+    pub fn set_batching(&mut self, on: bool) {
+        self.writer.set_batching(on);
+        self.wake_sleepers();
+    }
+
+    /// Sends what a batch has so far.
+    pub fn send_batch(&mut self) {
+        self.writer.flush();
+        self.wake_sleepers();
+    }
+
+    pub fn request_wake(&self, on: bool) -> bool {
+        self.writer.request_wake(on)
+    }
+
+    pub fn grace_until(&self) -> Option<Instant> {
+        let members = lock(&self.roster.members);
+        members.grace_until.filter(|_| members.start_is_kept)
+    }
+
+    pub fn end_grace(&mut self) {
+        lock(&self.roster.members).grace_until = None;
+    }
+
+    /// There is nothing to wait for: the ring lives on in its readers.
+    pub fn close(mut self, cleanly: bool) {
+        self.follow_roster(|members| members.is_closed = true);
+        self.writer.flush();
+        if cleanly {
+            self.writer.finish();
+        }
+        // The hang-up wakes the readers.
+        drop(self.task);
+    }
+}
+
+struct StreamHost {
+    site: Arc<Site>,
+    roster: Arc<Roster>,
+    memory: Memory,
+    files: [OwnedFd; 2],
+    id: StreamId,
+    born: Instant,
+    row: Row,
+}
+
+struct Seat {
+    slot: usize,
+    roster: Arc<Roster>,
+    presence: Presence,
+    writer: Arc<Wakeup>,
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.roster
+            .set(&mut lock(&self.roster.members), self.slot, None);
+        self.writer.wake();
+    }
+}
+
+impl StreamHost {
+    /// The number of the next message.
+    fn head(&self) -> u64 {
+        self.row
+            .get(Counter::MessagesSent)
+            .wrapping_add(self.row.get(Counter::Lost))
+    }
+}
+
+impl Host for StreamHost {
+    const GUEST: Role = Role::Subscriber;
+    type Guest = Seat;
+
+    fn admit(
+        &mut self,
+        connection: &Connection,
+        peer: Peer,
+        hello: Hello,
+        files: Vec<OwnedFd>,
+    ) -> Result<Seat, Answer> {
+        let (Purpose::Subscribe { age, .. }, Some(wakeup)) =
+            (hello.purpose, files.into_iter().next())
+        else {
+            return Err(Answer::Absent("this is a publisher".into()));
+        };
+        let wakeup =
+            Arc::new(Wakeup::from_peer(wakeup).map_err(|cause| apology("use the eventfd", cause))?);
+        let (now, mut members) = (Instant::now(), lock(&self.roster.members));
+        if members.is_closed {
+            return Err(Answer::Absent("the publisher is closing".into()));
+        }
+        let slot = members.slots.iter().position(Option::is_none).ok_or_else(|| {
+            Answer::Refused(format!("the publisher has its limit of {READERS_MAX} subscribers; bridge to a second name"))
+        })?;
+        let is_owed_all = age > now - self.born;
+        let from_start = members.start_is_kept
+            && (is_owed_all || members.grace_until.is_some_and(|until| now < until));
+        self.memory.reset_reader(slot);
+        if from_start {
+            // SAFETY: `start_is_kept` holds until the writer has read the roster under this lock.
+            unsafe { self.memory.admit_at_start(slot, 0) };
+        }
+        // Sent before the subscriber counts, so that a publisher may then exit at once.
+        let answer = Answer::Ring {
+            id: self.id.0,
+            slot: slot as u8,
+            is_owed_all,
+        };
+        let files = [
+            self.files[0].as_fd(),
+            self.files[1].as_fd(),
+            self.site.wakeup.as_fd(),
+        ];
+        connection
+            .send(&answer.encode(), &files)
+            .map_err(|cause| apology("send the ring", cause))?;
+        self.roster
+            .set(&mut members, slot, Some(Member { wakeup, from_start }));
+        drop(members);
+        let presence = Presence::new(
+            &self.site,
+            &self.id.to_string(),
+            peer,
+            self.site.counters.row(),
+        );
+        Ok(Seat {
+            slot,
+            roster: Arc::clone(&self.roster),
+            presence,
+            writer: Arc::clone(&self.site.wakeup),
+        })
+    }
+
+    fn sample(&mut self, seat: &mut Seat) {
+        if let Some(next) = self.memory.reader_sequence(seat.slot) {
+            seat.presence.sample_lag(next, self.head());
+        }
+    }
+}

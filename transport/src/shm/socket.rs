@@ -1,0 +1,204 @@
+//! The Unix sockets through which peers meet, and their names in the rendezvous directory.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use rustix::io::Errno;
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
+    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+
+use crate::error::{Error, Result};
+use crate::events::random_id;
+use crate::rendezvous::Rendezvous;
+
+/// A socket that is not yet listening has this prefix, so that nobody dials it.
+const UNBORN: &str = "@new.";
+
+/// A greeting comes with a ring's two files and an eventfd, at most.
+const FILES_MAX: usize = 3;
+const GREETING_LEN_MAX: usize = 4096;
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+fn new_socket() -> rustix::io::Result<OwnedFd> {
+    net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
+}
+
+/// A listening socket, and its entry in the directory.
+pub(super) struct Listener {
+    socket: OwnedFd,
+    directory: Arc<Rendezvous>,
+    /// Ends in a random number. No other listener ever has it, so anyone may remove a dead one.
+    pub name: String,
+}
+
+impl Listener {
+    /// Listens under a new name that starts with `prefix`, and clears away the dead.
+    pub fn open(directory: &Arc<Rendezvous>, prefix: &str) -> Result<Self> {
+        for name in directory.list("").iter().filter(|name| name.contains('@')) {
+            let _ = Connection::dial(directory, name);
+        }
+        Self::open_as(directory, &format!("{prefix}{:016x}", random_id()))
+    }
+
+    /// Listens under `name`.
+    pub fn open_as(directory: &Arc<Rendezvous>, name: &str) -> Result<Self> {
+        let attempt = || {
+            let (socket, name) = (new_socket()?, name.to_owned());
+            let unborn = directory.entry(&format!("{UNBORN}{:016x}", random_id()));
+            net::bind(&socket, &SocketAddrUnix::new(&unborn)?)?;
+            net::listen(&socket, 4096)?;
+            std::fs::rename(&unborn, directory.entry(&name))?;
+            io::Result::Ok(Self {
+                socket,
+                directory: Arc::clone(directory),
+                name,
+            })
+        };
+        // Another process may take ours for dead between the bind and the listen.
+        let is_final = |outcome: &io::Result<_>| !matches!(outcome, Err(e) if e.kind() == io::ErrorKind::NotFound);
+        let outcome = std::iter::repeat_with(attempt)
+            .take(16)
+            .find(is_final)
+            .unwrap_or_else(attempt);
+        outcome.map_err(|cause| {
+            Error::io(
+                format_args!("make a socket in {}", directory.path().display()),
+                cause,
+            )
+        })
+    }
+
+    /// Closes the socket and leaves the directory as it is.
+    pub fn abandon(mut self) {
+        self.name.clear();
+    }
+
+    pub fn accept(&self) -> io::Result<Connection> {
+        Ok(Connection(net::accept_with(&self.socket, FLAGS)?))
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(self.directory.entry(&self.name));
+    }
+}
+
+/// What a connection has for us.
+pub(super) enum Input {
+    Greeting(Vec<u8>, Vec<OwnedFd>),
+    Nothing,
+    HungUp,
+}
+
+pub(super) struct Connection(OwnedFd);
+
+impl Connection {
+    /// Connects to `name`. If its owner is dead, removes it and returns `None`.
+    pub fn dial(directory: &Rendezvous, name: &str) -> io::Result<Option<Self>> {
+        let (socket, path) = (new_socket()?, directory.entry(name));
+        match net::connect(&socket, &SocketAddrUnix::new(&path)?) {
+            Ok(()) => return Ok(Some(Self(socket))),
+            Err(Errno::CONNREFUSED) => {
+                // Any file refuses a connection, and `$VERBUS_DIR` may hold the user's own.
+                let is_socket = |found: std::fs::Metadata| {
+                    std::os::unix::fs::FileTypeExt::is_socket(&found.file_type())
+                };
+                let id = name
+                    .rsplit('.')
+                    .next()
+                    .filter(|id| id.len() == 16 && u64::from_str_radix(id, 16).is_ok());
+                if id.is_some() && std::fs::symlink_metadata(&path).is_ok_and(is_socket) {
+                    let _ = std::fs::remove_file(&path);
+                }
+            }
+            Err(Errno::NOENT) => {}
+            Err(cause) => return Err(cause.into()),
+        }
+        Ok(None)
+    }
+
+    pub fn send(&self, greeting: &[u8], files: &[BorrowedFd<'_>]) -> io::Result<()> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(FILES_MAX))];
+        let mut ancillary = SendAncillaryBuffer::new(&mut space);
+        ancillary.push(SendAncillaryMessage::ScmRights(files));
+        net::sendmsg(
+            &self.0,
+            &[IoSlice::new(greeting)],
+            &mut ancillary,
+            SendFlags::NOSIGNAL,
+        )?;
+        Ok(())
+    }
+
+    pub fn receive(&self) -> io::Result<Input> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(FILES_MAX))];
+        let (mut ancillary, mut bytes) =
+            (RecvAncillaryBuffer::new(&mut space), [0; GREETING_LEN_MAX]);
+        let received = match net::recvmsg(
+            &self.0,
+            &mut [IoSliceMut::new(&mut bytes)],
+            &mut ancillary,
+            RecvFlags::CMSG_CLOEXEC,
+        ) {
+            Err(Errno::AGAIN) => return Ok(Input::Nothing),
+            Ok(received) if received.bytes > 0 => received,
+            _ => return Ok(Input::HungUp),
+        };
+        if received.flags.contains(ReturnFlags::CTRUNC) {
+            return Err(Errno::MFILE.into());
+        }
+        let files = ancillary.drain().filter_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(files) => Some(files),
+            _ => None,
+        });
+        Ok(Input::Greeting(
+            bytes[..received.bytes].to_vec(),
+            files.flatten().collect(),
+        ))
+    }
+
+    /// A label for people. The process id means nothing across namespaces, and nothing rests on it.
+    pub fn peer_label(&self) -> String {
+        let (mut peer, mut len) = (
+            libc::ucred {
+                pid: 0,
+                uid: 0,
+                gid: 0,
+            },
+            size_of::<libc::ucred>() as libc::socklen_t,
+        );
+        let fd = std::os::fd::AsRawFd::as_raw_fd(&self.0);
+        // SAFETY: the kernel writes at most `len` bytes. Not rustix's call, whose ids cannot be 0.
+        unsafe {
+            libc::getsockopt(
+                fd,
+                libc::SOL_SOCKET,
+                libc::SO_PEERCRED,
+                (&raw mut peer).cast(),
+                &mut len,
+            )
+        };
+        label(peer.pid as u32)
+    }
+}
+
+pub(super) fn label(process: u32) -> String {
+    format!("pid {process}")
+}
+
+impl AsFd for Connection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

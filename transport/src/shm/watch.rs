@@ -1,0 +1,75 @@
+//! Tells finders at once when a socket appears in the rendezvous directory.
+
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+
+use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
+
+use crate::control::{Next, Task, TaskWaker, Turn};
+use crate::runtime::{Runtime, lock};
+
+/// One inotify instance for the context, since a user may have only 128.
+#[derive(Default)]
+pub(super) struct Watch {
+    inotify: OnceLock<Option<OwnedFd>>,
+    finders: Mutex<Vec<(String, Weak<TaskWaker>)>>,
+}
+
+impl Watch {
+    /// The context's watch.
+    pub fn start(runtime: &Runtime) -> Arc<Self> {
+        let watch = runtime.singleton::<Self>();
+        watch.inotify.get_or_init(|| {
+            let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok()?;
+            runtime
+                .control
+                .spawn(Watching(Arc::clone(&watch), false))
+                .detach();
+            Some(inotify)
+        });
+        watch
+    }
+
+    /// Wakes `finder`, while it lives, for each new name that starts with `prefix`.
+    pub fn subscribe(&self, prefix: &str, finder: &Arc<TaskWaker>) {
+        let mut finders = lock(&self.finders);
+        finders.retain(|(_, finder)| finder.strong_count() > 0);
+        finders.push((prefix.into(), Arc::downgrade(finder)));
+    }
+
+    /// Watches `directory`, and returns whether that works.
+    pub fn add(&self, directory: &Path) -> bool {
+        let inotify = self.inotify.wait().as_ref();
+        inotify.is_some_and(|inotify| {
+            inotify::add_watch(inotify, directory, WatchFlags::MOVED_TO).is_ok()
+        })
+    }
+}
+
+struct Watching(Arc<Watch>, bool);
+
+impl Task for Watching {
+    fn run(&mut self, turn: &Turn<'_>) -> Next {
+        let Some(inotify) = self.0.inotify.wait() else {
+            return Next::Done;
+        };
+        self.1 = self.1 || turn.watch(inotify).is_ok();
+        let mut space = [std::mem::MaybeUninit::uninit(); 4096];
+        let mut events = inotify::Reader::new(inotify, &mut space);
+        while let Ok(event) = events.next() {
+            // No name means that events were lost or the directory is gone, so everyone looks.
+            let fits = |prefix: &str| {
+                event
+                    .file_name()
+                    .is_none_or(|name| name.to_bytes().starts_with(prefix.as_bytes()))
+            };
+            let finders = lock(&self.0.finders);
+            let interested = finders.iter().filter(|(prefix, _)| fits(prefix));
+            interested
+                .filter_map(|(_, finder)| finder.upgrade())
+                .for_each(|finder| finder.wake());
+        }
+        Next::Wait
+    }
+}

@@ -1,0 +1,371 @@
+//! A node's stream, which all its publishers share, on any fabric.
+
+use std::cell::{Cell, RefCell, RefMut};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use verbus_mempool::ring::Claim;
+use verbus_proto::topic::{TOPICS_MAX, Topic};
+
+use crate::address::{Address, Scheme, Wait};
+use crate::counters::Counter;
+use crate::error::{Error, ErrorKind, Result, SendError};
+use crate::events::{Role, StreamId};
+use crate::net::NetPublisher;
+use crate::reactor::{Reactor, Ready, When};
+use crate::shm::ShmPublisher;
+use crate::site::{Listed, Site};
+
+#[allow(
+    clippy::large_enum_variant,
+    reason = "boxing would cost the ring a load on every send"
+)]
+enum Outlet {
+    Shm(ShmPublisher),
+    Net(NetPublisher),
+    Closed,
+}
+
+/// The one writer behind a node's publishers.
+pub struct Stream {
+    /// Borrowed for as long as a loan is open.
+    outlet: RefCell<Outlet>,
+    len_max: usize,
+    listed: Listed,
+    /// The size of the last message that was refused for want of room.
+    refused_len: Cell<usize>,
+    batches: Cell<usize>,
+    /// A batch began or ended while a loan was open, and the outlet has yet to hear.
+    batching_is_stale: Cell<bool>,
+    subscribers: Arc<AtomicUsize>,
+    id: StreamId,
+    reactor: Rc<Reactor>,
+}
+
+impl Stream {
+    /// Starts a stream, and returns the port that it listens on.
+    pub(crate) fn open(
+        reactor: &Rc<Reactor>,
+        site: &Arc<Site>,
+        address: &Address,
+    ) -> Result<(Self, u16)> {
+        let (id, subscribers) = (StreamId::random(), Arc::<AtomicUsize>::default());
+        let listed = site.endpoint(Role::Publisher, id.to_string());
+        let (outlet, port) = if address.scheme == Scheme::Shm {
+            let outlet = ShmPublisher::open(
+                &reactor.runtime,
+                site,
+                id,
+                listed.row.clone(),
+                Arc::clone(&subscribers),
+            );
+            (Outlet::Shm(outlet.map_err(|cause| cause.at(address))?), 0)
+        } else {
+            let (outlet, port) =
+                NetPublisher::open(reactor, site, address, id, Arc::clone(&subscribers))?;
+            (Outlet::Net(outlet), port)
+        };
+        let stream = Self {
+            outlet: RefCell::new(outlet),
+            len_max: address.options.max_message,
+            listed,
+            refused_len: Cell::new(0),
+            batches: Cell::new(0),
+            batching_is_stale: Cell::new(false),
+            subscribers,
+            id,
+            reactor: Rc::clone(reactor),
+        };
+        Ok((stream, port))
+    }
+
+    #[inline]
+    fn outlet(&self) -> Result<RefMut<'_, Outlet>, SendError> {
+        self.outlet
+            .try_borrow_mut()
+            .map_err(|_| SendError::LoanOpen)
+    }
+
+    /// The id of a topic on this stream.
+    pub(crate) fn bind(&self, topic: Topic) -> Result<u32> {
+        let id = match &mut *self.outlet()? {
+            Outlet::Shm(outlet) => outlet.bind(topic),
+            Outlet::Net(outlet) => outlet.bind(topic),
+            Outlet::Closed => return Err(SendError::Closed.into()),
+        };
+        let full = || {
+            format!(
+                "the stream has its limit of {TOPICS_MAX} topics, or of 64 MiB of their names; use a second node"
+            )
+        };
+        id.ok_or_else(|| Error::new(ErrorKind::Exhausted, full()))
+    }
+
+    /// Sends a copy of `bytes`.
+    #[inline]
+    pub fn send(&self, topic: u32, bytes: &[u8]) -> Result<(), SendError> {
+        SendError::check_len(bytes.len(), self.len_max)?;
+        match &mut *self.outlet()? {
+            Outlet::Shm(outlet) => {
+                let Some(claim) = outlet.claim(bytes.len()) else {
+                    return Err(self.refuse(bytes.len()));
+                };
+                // SAFETY: the claim was made just now, and the outlet is borrowed throughout.
+                unsafe {
+                    crate::copy::bytes(claim.body(), bytes);
+                    outlet.commit(claim, topic);
+                }
+            }
+            Outlet::Net(outlet) => {
+                if !outlet.send(topic, bytes) {
+                    return Err(self.refuse(bytes.len()));
+                }
+            }
+            Outlet::Closed => return Err(SendError::Closed),
+        }
+        self.listed.count_sent(bytes.len());
+        Ok(())
+    }
+
+    /// Lends the space for a message.
+    #[inline]
+    pub fn loan(&self, topic: u32, len: usize) -> Result<Loan<'_>, SendError> {
+        SendError::check_len(len, self.len_max)?;
+        let mut outlet = self.outlet()?;
+        let claim = match &mut *outlet {
+            Outlet::Shm(outlet) => outlet.claim(len).map(Some),
+            Outlet::Net(outlet) => outlet.open_loan(len).then_some(None),
+            Outlet::Closed => return Err(SendError::Closed),
+        };
+        let Some(claim) = claim else {
+            return Err(self.refuse(len));
+        };
+        Ok(Loan {
+            outlet,
+            claim,
+            topic,
+            len,
+            stream: Returning(self),
+        })
+    }
+
+    /// Tells subscribers that `count` messages were lost before they reached this publisher.
+    pub fn send_gap(&self, count: u64) -> Result<(), SendError> {
+        // Numbers wrap, so a longer jump would read as a step back.
+        let count = count.min(i64::MAX as u64 / 2);
+        let is_sent = match &mut *self.outlet()? {
+            Outlet::Shm(outlet) => outlet.send_gap(count),
+            Outlet::Net(outlet) => outlet.send_gap(count),
+            Outlet::Closed => return Err(SendError::Closed),
+        };
+        if !is_sent {
+            return Err(self.refuse(8));
+        }
+        self.listed.row.add(Counter::Lost, count);
+        Ok(())
+    }
+
+    #[cold]
+    fn refuse(&self, len: usize) -> SendError {
+        self.refused_len.set(len);
+        self.listed.row.add(Counter::BackPressured, 1);
+        SendError::BackPressured
+    }
+
+    /// Opens or closes a batch. Batches nest.
+    pub fn batch(&self, opens: bool) {
+        self.batches.set(if opens {
+            self.batches.get() + 1
+        } else {
+            self.batches.get() - 1
+        });
+        self.sync_batching();
+    }
+
+    fn sync_batching(&self) {
+        let (on, mut outlet) = (self.batches.get() > 0, self.outlet());
+        self.batching_is_stale.set(outlet.is_err());
+        match outlet.as_deref_mut() {
+            Ok(Outlet::Shm(outlet)) => outlet.set_batching(on),
+            Ok(Outlet::Net(outlet)) => outlet.set_batching(on),
+            _ => {}
+        }
+    }
+
+    /// How many subscribers the next message will reach.
+    pub fn subscribers(&self) -> usize {
+        self.subscribers.load(Ordering::Acquire)
+    }
+
+    /// Waits for `count` subscribers. Having said how many there are, the caller ends the grace.
+    pub fn wait_for_subscribers(&self, count: usize, timeout: Duration) -> Result<()> {
+        let address = &self.listed.site.address;
+        if matches!(*self.outlet()?, Outlet::Closed) {
+            return Err(SendError::Closed.into());
+        }
+        if !self.reactor.wait(
+            address.options.wait,
+            timeout,
+            &When(|| self.subscribers() >= count),
+        ) {
+            let message = format!(
+                "timed out after {timeout:?} with {} of {count} subscribers",
+                self.subscribers()
+            );
+            return Err(Error::new(ErrorKind::TimedOut, message).at(address));
+        }
+        match &mut *self.outlet()? {
+            Outlet::Shm(outlet) if count > 0 => outlet.end_grace(),
+            Outlet::Net(outlet) if count > 0 => outlet.end_grace(),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn grace_until(&self) -> Option<Instant> {
+        let until = match self.outlet.try_borrow().as_deref() {
+            Ok(Outlet::Shm(outlet)) => outlet.grace_until(),
+            Ok(Outlet::Net(outlet)) => outlet.grace_until(),
+            _ => None,
+        };
+        until.filter(|until| Instant::now() < *until)
+    }
+
+    /// Waits until everything accepted would survive this process, and returns whether it would.
+    pub fn flush(&self, timeout: Duration) -> Result<bool, SendError> {
+        match &mut *self.outlet()? {
+            Outlet::Shm(outlet) => outlet.send_batch(),
+            Outlet::Net(outlet) => {
+                outlet.send_batch();
+                return Ok(self
+                    .reactor
+                    .wait(Wait::Block, timeout, &When(|| outlet.is_drained())));
+            }
+            Outlet::Closed => {}
+        }
+        Ok(true)
+    }
+
+    /// Delivers what was accepted and, if `cleanly`, the end of the stream.
+    pub(crate) fn close(&self, cleanly: bool) -> Result<()> {
+        let address = &self.listed.site.address;
+        self.flush(Duration::ZERO)?;
+        if let Some(until) = self.grace_until().filter(|_| cleanly) {
+            self.reactor.pause_until(until);
+        }
+        match self.outlet.replace(Outlet::Closed) {
+            Outlet::Shm(outlet) => outlet.close(cleanly),
+            Outlet::Net(outlet) => outlet
+                .close(cleanly, address.options.linger)
+                .map_err(|cause| cause.at(address))?,
+            Outlet::Closed => {}
+        }
+        Ok(())
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        matches!(self.outlet.try_borrow().as_deref(), Ok(Outlet::Closed))
+    }
+
+    /// The stream's id.
+    pub fn id(&self) -> StreamId {
+        self.id
+    }
+
+    /// The thread's reactor.
+    pub fn reactor(&self) -> &Reactor {
+        &self.reactor
+    }
+}
+
+impl Ready for Stream {
+    fn is_ready(&self) -> bool {
+        match self.outlet().as_deref_mut() {
+            Ok(Outlet::Shm(outlet)) => outlet.claim(self.refused_len.get()).is_some(),
+            Ok(Outlet::Net(outlet)) => outlet.has_room(self.refused_len.get()),
+            // A send would fail at once, and say why.
+            _ => true,
+        }
+    }
+
+    fn request_wake(&self, on: bool) -> bool {
+        matches!(self.outlet.try_borrow().as_deref(), Ok(Outlet::Shm(outlet)) if outlet.request_wake(on))
+    }
+
+    fn ready_at(&self) -> Option<Instant> {
+        self.grace_until()
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // A publisher that panicked has not finished, and its subscribers must not think so.
+        if let Err(cause) = self.close(!std::thread::panicking()) {
+            // Nobody is left to return it to, and a log may have no reader.
+            let _ = std::io::Write::write_fmt(
+                &mut std::io::stderr(),
+                format_args!("verbus: {cause}\n"),
+            );
+        }
+    }
+}
+
+/// The space for one message, lent by a stream.
+pub struct Loan<'a> {
+    outlet: RefMut<'a, Outlet>,
+    /// The space, if it is in a ring. Otherwise the outlet has it.
+    claim: Option<Claim>,
+    topic: u32,
+    len: usize,
+    // Dropped last, once the outlet is free again.
+    stream: Returning<'a>,
+}
+
+struct Returning<'a>(&'a Stream);
+
+impl Drop for Returning<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.0.batching_is_stale.get() {
+            self.0.sync_batching();
+        }
+    }
+}
+
+impl Loan<'_> {
+    /// The message so far.
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        match (&self.claim, &*self.outlet) {
+            // SAFETY: the loan has had the outlet to itself since the claim.
+            (Some(claim), _) => unsafe { claim.body_ref() },
+            (None, Outlet::Net(outlet)) => outlet.loan(self.len),
+            _ => &[],
+        }
+    }
+
+    /// The message, to fill.
+    #[inline]
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        match (&self.claim, &mut *self.outlet) {
+            // SAFETY: as in `bytes`, and `&mut self` ends every earlier borrow.
+            (Some(claim), _) => unsafe { claim.body() },
+            (None, Outlet::Net(outlet)) => outlet.loan_mut(self.len),
+            _ => &mut [],
+        }
+    }
+
+    /// Sends it.
+    #[inline]
+    pub fn send(mut self) {
+        match (self.claim.take(), &mut *self.outlet) {
+            // SAFETY: as in `bytes`.
+            (Some(claim), Outlet::Shm(outlet)) => unsafe { outlet.commit(claim, self.topic) },
+            (_, Outlet::Net(outlet)) => outlet.send_loan(self.topic, self.len),
+            _ => {}
+        }
+        self.stream.0.listed.count_sent(self.len);
+    }
+}
