@@ -30,6 +30,21 @@ impl Contexts {
         Ok(Self { list, len })
     }
 
+    /// Lets go of all but one context, so that holding it does not keep a removed device open.
+    fn keep_only(self, kept: NonNull<sys::ibv_context>) -> Option<Self> {
+        let index = self.iter().position(|listed| listed == kept)?;
+        // SAFETY: the library frees a list with `free` and releases each entry before the first
+        // null. The entry moves from one such list to the other.
+        unsafe {
+            let list = NonNull::new(libc::calloc(2, size_of::<usize>()))?.cast();
+            let last = self.list.add(self.len - 1);
+            list.write(kept.as_ptr());
+            self.list.add(index).write(last.read());
+            last.write(std::ptr::null_mut());
+            Some(Self { list, len: 1 })
+        }
+    }
+
     fn iter(&self) -> impl Iterator<Item = NonNull<sys::ibv_context>> {
         // SAFETY: the library gave this length for the list.
         let list = unsafe { std::slice::from_raw_parts(self.list.as_ptr(), self.len) };
@@ -54,13 +69,17 @@ pub(crate) unsafe fn device(context: NonNull<sys::ibv_context>) -> Result<Arc<De
     // SAFETY: the owner is a list that has the context, and so keeps it open.
     unsafe {
         Device::from_raw(context, || {
-            let contexts = Contexts::get()?;
-            if !contexts.iter().any(|listed| listed == context) {
-                return Err(removed);
-            }
-            Ok(Box::new(contexts))
+            Ok(Box::new(
+                Contexts::get()?.keep_only(context).ok_or(removed)?,
+            ))
         })
     }
+}
+
+/// Has librdmacm notice removed devices, and close each once nothing uses it. Some drivers cannot
+/// finish the removal before that.
+pub fn close_removed_devices() {
+    drop(Contexts::get());
 }
 
 /// This host's RDMA devices.

@@ -30,7 +30,7 @@ mod xrc;
 
 pub use channel::Channel;
 pub use connection::{ACCEPT_DATA_MAX, CONNECT_DATA_MAX, Parameters, REJECT_DATA_MAX};
-pub use contexts::devices;
+pub use contexts::{close_removed_devices, devices};
 pub use datagram::{ANSWER_DATA_MAX, Membership, QUESTION_DATA_MAX, Whereabouts};
 pub use event::{Event, EventKind, Offer, Rejection};
 pub use id::{Id, IdKey, PortSpace};

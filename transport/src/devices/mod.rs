@@ -13,6 +13,8 @@ use std::time::Duration;
 #[cfg(feature = "rdma")]
 pub(crate) use query::require_some;
 pub use rate::{Rate, Speed};
+#[cfg(feature = "rdma")]
+pub(crate) use reach::sources;
 
 use crate::address::Address;
 use crate::error::Result;

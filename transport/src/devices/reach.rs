@@ -57,7 +57,7 @@ pub(super) fn paths(address: &Address, timeout: Duration) -> Result<Vec<Path>> {
 }
 
 /// The local addresses worth trying. Those of no RDMA device fail to bind.
-fn sources(address: &Address) -> Result<Vec<SocketAddr>> {
+pub(crate) fn sources(address: &Address) -> Result<Vec<SocketAddr>> {
     if address.is_native() {
         let devices = query::open_all()?;
         let gids = devices.iter().flat_map(|it| it.gids().unwrap_or_default());

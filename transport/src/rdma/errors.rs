@@ -2,24 +2,8 @@
 
 use std::io;
 use std::net::IpAddr;
-use std::sync::Arc;
-
-use verbus_verbs::Device;
 
 use crate::error::{Error, ErrorKind, Result};
-
-/// This host's devices, of which there is at least one.
-pub(crate) fn devices() -> Result<Vec<Arc<Device>>> {
-    let devices = verbus_cm::devices().unwrap_or_default();
-    if devices.is_empty() {
-        return Err(Error::new(
-            ErrorKind::Unsupported,
-            "this host has no usable RDMA device; check `rdma link` and that the rdma_ucm module \
-             is loaded, or use tcp:// or shm://",
-        ));
-    }
-    Ok(devices)
-}
 
 /// Refuses a loopback address, which belongs to no device.
 pub(crate) fn check_not_loopback(ip: IpAddr) -> Result<()> {

@@ -14,6 +14,7 @@ use verbus_proto::rc::{Greeting, Purpose, Refusal};
 use super::errors::{failed, lost, no_device_has};
 use super::lanes::{self, LaneFile};
 use super::post::{Order, Post, Request};
+use super::source::device_of;
 use crate::address::Address;
 use crate::control::{Next, Task, Turn};
 use crate::doors::{Doors, Listeners, OpenDoor};
@@ -44,7 +45,10 @@ impl Listen {
             let listeners = runtime.singleton::<Listeners<Doorway>>();
             listeners.open(at, door, doorway.clone(), |doors| {
                 let listener = Listener::new(at, door, place, doors)?;
-                Ok((listener.socket.port(), runtime.control.spawn(listener)))
+                Ok((
+                    listener.address.socket.port(),
+                    runtime.control.spawn(listener),
+                ))
             })
         };
         let (Door::Lane(lane), 2..) = (door, address.options.lanes) else {
@@ -82,10 +86,10 @@ struct Listener {
     is_watched: bool,
     was_lost: bool,
     rebind_at: Instant,
-    socket: SocketAddr,
-    /// The server's address: `socket`, unless this is a lane's own port.
+    /// With the port that was bound.
+    address: Address,
+    /// The server's address: that one, unless this is a lane's own port.
     place: SocketAddr,
-    backlog: u32,
     doors: Arc<Doors<Doorway>>,
 }
 
@@ -96,20 +100,19 @@ impl Listener {
         place: Option<SocketAddr>,
         doors: Arc<Doors<Doorway>>,
     ) -> Result<Self> {
-        let (channel, backlog) = (Channel::new().map_err(failed)?, address.options.backlog);
-        let mut socket = address.socket;
+        let (channel, mut address) = (Channel::new().map_err(failed)?, address.clone());
         let has_siblings = || {
             let is_another = |(lane, _): &(u16, u16)| door != Door::Lane(*lane);
             let is_lane = matches!(door, Door::Lane(_)) && address.options.lanes > 1;
-            is_lane && lanes::running(socket).iter().any(is_another)
+            is_lane && lanes::running(address.socket).iter().any(is_another)
         };
-        let id = match bind(&channel, socket, backlog) {
+        let id = match bind(&channel, &address) {
             Ok(id) => Some(id),
             Err(error) if error.kind() == ErrorKind::InUse && has_siblings() => None,
             Err(error) => return Err(error),
         };
         if let Some(bound) = id.as_ref().and_then(Id::local_address) {
-            socket.set_port(bound.port());
+            address.socket.set_port(bound.port());
         }
         Ok(Self {
             id,
@@ -117,9 +120,8 @@ impl Listener {
             is_watched: false,
             was_lost: false,
             rebind_at: Instant::now(),
-            socket,
-            place: place.unwrap_or(socket),
-            backlog,
+            place: place.unwrap_or(address.socket),
+            address,
             doors,
         })
     }
@@ -159,14 +161,14 @@ impl Listener {
         let door = Door::from_bits(greeting.door);
         let doorway = self.doors.route(door).map_err(|reason| {
             let is_wanted = |lane| door == Door::AnyLane || door == Door::Lane(lane);
-            let elsewhere = lanes::running(self.socket)
+            let elsewhere = lanes::running(self.address.socket)
                 .into_iter()
                 .find(|(lane, _)| is_wanted(*lane));
             elsewhere.map_or(Refusal::Because(reason), |(_, port)| {
                 Refusal::Redirect(port)
             })
         })?;
-        if doorway.orders.len() > self.backlog as usize {
+        if doorway.orders.len() > self.address.options.backlog as usize {
             return Err(Refusal::Because(
                 "too many connections are waiting to be accepted".into(),
             ));
@@ -176,13 +178,14 @@ impl Listener {
 
     fn lose(&mut self, why: &str) {
         (self.id, self.was_lost) = (None, true);
+        verbus_cm::close_removed_devices();
         self.warn(&lost(format!(
             "{why}; listening again as soon as the address is back"
         )));
     }
 
     fn warn(&self, warning: &Error) {
-        if self.place == self.socket {
+        if self.place == self.address.socket {
             for doorway in self.doors.all() {
                 doorway
                     .orders
@@ -208,10 +211,10 @@ impl Task for Listener {
             }
         }
         if self.id.is_none() && turn.now >= self.rebind_at {
-            self.id = bind(&self.channel, self.socket, self.backlog).ok();
+            self.id = bind(&self.channel, &self.address).ok();
             self.rebind_at = turn.now + REBIND_INTERVAL;
             if self.id.is_some() && std::mem::take(&mut self.was_lost) {
-                tracing::info!(address = %self.socket, "listening again");
+                tracing::info!(address = %self.address, "listening again");
             }
         }
         match self.id {
@@ -222,17 +225,20 @@ impl Task for Listener {
     }
 }
 
-fn bind(channel: &Arc<Channel>, socket: SocketAddr, backlog: u32) -> Result<Id> {
+fn bind(channel: &Arc<Channel>, address: &Address) -> Result<Id> {
+    let (socket, backlog) = (address.socket, address.options.backlog);
     let id = Id::new(channel, PortSpace::Tcp).map_err(failed)?;
-    if socket.is_ipv6() {
+    if socket.is_ipv6() && !address.is_native() {
         id.set_ipv6_only(false).map_err(failed)?;
     }
     let is_wildcard = socket.ip().is_unspecified();
-    let listened = id.bind(socket).and_then(|()| id.listen(backlog));
+    let listened = id
+        .bind(address.for_cm(socket, PortSpace::Tcp))
+        .and_then(|()| id.listen(backlog));
     listened.map_err(|error| match error.errno {
         libc::ENODEV if !is_wildcard => no_device_has(socket.ip()),
         // The kernel says this too of a port that a wildcard has, or that a wildcard would cover.
-        libc::EADDRNOTAVAIL if is_wildcard || device_of(channel, socket).is_ok() => Error::io(
+        libc::EADDRNOTAVAIL if is_wildcard || device_of(address, socket).is_ok() => Error::io(
             "listen",
             std::io::Error::from_raw_os_error(libc::EADDRINUSE),
         ),
@@ -240,16 +246,4 @@ fn bind(channel: &Arc<Channel>, socket: SocketAddr, backlog: u32) -> Result<Id> 
         errno => Error::io("listen", std::io::Error::from_raw_os_error(errno)),
     })?;
     Ok(id)
-}
-
-/// The device that has the socket's IP address.
-pub(super) fn device_of(
-    channel: &Arc<Channel>,
-    mut socket: SocketAddr,
-) -> Result<Arc<verbus_verbs::Device>> {
-    socket.set_port(0);
-    let id = Id::new(channel, PortSpace::Tcp).map_err(failed)?;
-    id.bind(socket)
-        .and_then(|()| id.device())
-        .map_err(|_| no_device_has(socket.ip()))
 }

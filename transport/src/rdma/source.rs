@@ -1,35 +1,56 @@
-//! The `source` option: which of this host's addresses to dial from.
+//! This host's addresses: which device has one, and which one the `source` option names.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
-use super::errors::devices;
+use verbus_cm::{Channel, Id, PortSpace};
+use verbus_verbs::Device;
+
+use super::errors::{failed, no_device_has};
+use crate::address::Address;
+use crate::devices;
 use crate::error::{Error, ErrorKind, Result};
 
-/// The address that `source` names, in the family of `destination`.
-pub(crate) fn resolve(source: &str, destination: IpAddr) -> Result<IpAddr> {
+/// The device that has the IP address or GID of `local`, which is of `address`'s family.
+pub(super) fn device_of(address: &Address, mut local: SocketAddr) -> Result<Arc<Device>> {
+    local.set_port(0);
+    let id = Id::new(&Channel::new().map_err(failed)?, PortSpace::Tcp).map_err(failed)?;
+    let bound = id.bind(address.for_cm(local, PortSpace::Tcp));
+    bound
+        .and_then(|()| id.device())
+        .map_err(|_| no_device_has(local.ip()))
+}
+
+/// The local address to dial from, if the options name one.
+pub(crate) fn resolve(address: &Address) -> Result<Option<SocketAddr>> {
+    let Some(source) = &address.options.source else {
+        return Ok(None);
+    };
     let invalid = |why: String| Error::new(ErrorKind::Invalid, format!("source={source}: {why}"));
-    let suits = |ip: &IpAddr| ip.is_ipv4() == destination.is_ipv4();
-    if let Ok(ip) = source.trim_matches(['[', ']']).parse() {
-        let wrong_family = || {
-            invalid(format!(
+    let destination = address.socket.ip();
+    let mut candidates = devices::sources(address)?.into_iter();
+    if let Ok(ip) = source.trim_matches(['[', ']']).parse::<IpAddr>() {
+        if ip.is_ipv4() != destination.is_ipv4() {
+            return Err(invalid(format!(
                 "it cannot reach {destination}, of the other family"
-            ))
-        };
-        return Some(ip).filter(suits).ok_or_else(wrong_family);
+            )));
+        }
+        let local = candidates
+            .find(|local| local.ip() == ip)
+            .ok_or_else(|| no_device_has(ip))?;
+        return device_of(address, local).map(|_| Some(local));
     }
-    let devices = devices()?;
-    let Some(device) = devices.iter().find(|device| device.name() == source) else {
-        let names: Vec<_> = devices.iter().map(|device| device.name()).collect();
+    let all = devices::require_some()?;
+    let names: Vec<_> = all.iter().map(|device| device.name()).collect();
+    if !names.contains(&source.as_str()) {
         let names = names.join(", ");
         return Err(invalid(format!(
             "neither an IP address nor a device; there are: {names}"
         )));
-    };
-    let gids = device.gids().unwrap_or_default();
-    let on_ethernet = gids.iter().filter(|gid| gid.interface_index != 0);
-    on_ethernet
-        .filter(|gid| !gid.address.is_unicast_link_local())
-        .map(|gid| gid.address.to_canonical())
-        .find(suits)
-        .ok_or_else(|| invalid(format!("the device has no IP address like {destination}")))
+    }
+    let found = candidates
+        .find(|local| device_of(address, *local).is_ok_and(|device| device.name() == source));
+    found
+        .map(Some)
+        .ok_or_else(|| invalid(format!("the device has no address like {destination}")))
 }

@@ -1,6 +1,5 @@
 //! Binding ids as an address says.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use verbus_cm::{Channel, Id, PortSpace};
@@ -27,14 +26,8 @@ pub(super) fn listen(channel: &Arc<Channel>, address: &Address, ports: PortSpace
 pub(super) fn dialler(channel: &Arc<Channel>, address: &Address, ports: PortSpace) -> Result<Id> {
     let failed = |cause| Error::io("dial", cause);
     let id = Id::new(channel, ports).map_err(failed)?;
-    if let Some(ip) = address
-        .options
-        .source
-        .as_ref()
-        .and_then(|it| it.parse().ok())
-    {
-        id.bind(address.for_cm(SocketAddr::new(ip, 0), ports))
-            .map_err(failed)?;
+    if let Some(local) = crate::rdma::source::resolve(address)? {
+        id.bind(address.for_cm(local, ports)).map_err(failed)?;
     }
     if let Some(tos) = address.options.tos {
         id.set_type_of_service(tos).map_err(failed)?;

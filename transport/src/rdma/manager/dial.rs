@@ -1,6 +1,6 @@
 //! The active side: from an address to an established connection.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use super::{Manager, check_link_greeting};
 use crate::address::{Address, Scheme};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::{Door, Ticket};
-use crate::rdma::errors::{failed, fell_back, no_device_has, no_xrc};
+use crate::rdma::errors::{failed, fell_back, no_xrc};
 use crate::rdma::post::{Letter, Slot};
 use crate::rdma::routes::{Lookup, RouteKey};
 use crate::rdma::site::Service;
@@ -20,6 +20,10 @@ use crate::rdma::source;
 
 /// Processes that start together spread their route queries over this long.
 const ROUTE_JITTER: Duration = Duration::from_millis(5);
+
+/// The kernel can miss a quick ARP reply and then sits out the whole wait. So that is short, and
+/// repeated until the dial's deadline.
+const ADDRESS_WAIT: Duration = Duration::from_millis(250);
 
 impl Manager {
     pub(super) fn dial(&mut self, ticket: Ticket, address: Arc<Address>, door: Door) -> Result<()> {
@@ -46,10 +50,9 @@ impl Manager {
 
     fn dialling_id(&self, address: &Address) -> Result<Id> {
         let id = Id::new(&self.channel, PortSpace::Tcp).map_err(failed)?;
-        if let Some(source) = &address.options.source {
-            let ip = source::resolve(source, address.socket.ip())?;
-            id.bind(SocketAddr::new(ip, 0))
-                .map_err(|_| no_device_has(ip))?;
+        if let Some(local) = source::resolve(address)? {
+            id.bind(address.for_cm(local, PortSpace::Tcp))
+                .map_err(failed)?;
         }
         Ok(id)
     }
@@ -62,8 +65,17 @@ impl Manager {
             .tos
             .map_or(Ok(()), |tos| id.set_type_of_service(tos))
             .map_err(failed)?;
-        id.resolve_address(connection.remote, options.liveness)
-            .map_err(failed)
+        let is_xrc = matches!(connection.role, Role::Call | Role::Trunk);
+        let ports = if is_xrc {
+            PortSpace::Ib
+        } else {
+            PortSpace::Tcp
+        };
+        id.resolve_address(
+            connection.address.for_cm(connection.remote, ports),
+            ADDRESS_WAIT,
+        )
+        .map_err(failed)
     }
 
     /// Starts again with a fresh id, within the same deadline.

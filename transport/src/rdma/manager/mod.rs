@@ -126,6 +126,11 @@ impl Manager {
             }
             (EventKind::Rejected(why, data), Stage::Connecting) => self.rejected(slot, why, &data),
             (EventKind::Rejected(..), _) => Err(lost("the peer gave up connecting")),
+            (EventKind::Failed(error), Stage::ResolvingAddress)
+                if error.errno == libc::ETIMEDOUT =>
+            {
+                self.resolve_address(slot)
+            }
             (EventKind::Failed(error), _) => Err(failed(error)),
             (EventKind::Disconnected, _) => Err(lost("the peer closed the connection")),
             (EventKind::AddressChanged, _) => {

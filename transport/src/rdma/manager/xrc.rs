@@ -15,7 +15,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use verbus_cm::{Id, Offer};
+use verbus_cm::{Id, Offer, PortSpace};
 use verbus_proto::rc::{Greeting, Purpose, Refusal};
 use verbus_verbs::{QpCapacity, QpConfig, QpKind};
 
@@ -58,6 +58,7 @@ impl Manager {
         if let Some(id) = self.xrc_listeners.iter().find(|id| beside(id) == Ok(local)) {
             return Ok(port(id));
         }
+        let local = self.connections[slot].address.for_cm(local, PortSpace::Ib);
         let id = Id::bound(&self.channel, QpKind::XrcRecv, local).map_err(failed)?;
         id.listen(BACKLOG).map_err(failed)?;
         let bound = port(&id);
@@ -102,7 +103,8 @@ impl Manager {
             .ok_or_else(|| lost("the request has no address"))?;
         remote.set_port(greeting.port);
         let seat = site.take_seat()?;
-        let id = Id::bound(&self.channel, QpKind::XrcSend, beside(request)?).map_err(failed)?;
+        let local = address.for_cm(beside(request)?, PortSpace::Ib);
+        let id = Id::bound(&self.channel, QpKind::XrcSend, local).map_err(failed)?;
         let slot = self.add(id, role, ticket, address, remote)?;
         let connection = &mut self.connections[slot];
         (connection.seat, connection.peer, connection.token) =

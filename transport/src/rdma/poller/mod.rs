@@ -8,26 +8,26 @@ mod receive;
 mod send;
 mod wire;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use verbus_cm::Channel;
 use verbus_verbs::{CompletionBatch, Device};
 
 pub(super) use self::bulk::BulkSide;
 pub(super) use self::endpoint::Endpoint;
 pub(super) use self::link::{Link, LinkPlan};
 pub(super) use self::wire::Wire;
-use super::errors::{self, failed};
-use super::listener::{Doorway, Listen, device_of};
+use super::errors;
+use super::listener::{Doorway, Listen};
 use super::manager::Manager;
 use super::post::{Letter, Order, Post, Slot};
 use super::site::{Service, Sites, uses_xrc};
 use super::source;
 use crate::address::{Address, Scheme};
 use crate::control::TaskHandle;
+use crate::devices;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::{Door, Fabric, Frame, LinkId, Notice, Surroundings, Ticket};
 use crate::runtime::Runtime;
@@ -40,6 +40,8 @@ pub struct RdmaFabric {
     _manager: TaskHandle,
     engine: Engine,
     batch: Box<CompletionBatch>,
+    /// Addresses that have passed the checks, which are too slow for every redial.
+    dialled: HashSet<String>,
     sites: Arc<Sites>,
     runtime: Arc<Runtime>,
 }
@@ -66,7 +68,7 @@ struct Engine {
 impl RdmaFabric {
     /// Starts the fabric's manager. Fails on a host with no RDMA device.
     pub fn new(Surroundings { runtime, wakeup }: Surroundings) -> Result<Self> {
-        errors::devices()?;
+        devices::require_some()?;
         let manager_wakeup = Wakeup::new().map_err(|cause| Error::io("make an eventfd", cause))?;
         let (letters, orders) = (Post::new(wakeup), Post::new(Arc::new(manager_wakeup)));
         let sites = Sites::new(Arc::clone(&letters));
@@ -93,6 +95,7 @@ impl RdmaFabric {
                 orders,
             },
             batch: Box::default(),
+            dialled: HashSet::new(),
             sites,
             runtime,
         })
@@ -124,9 +127,9 @@ impl Fabric for RdmaFabric {
         let is_wildcard = address.socket.ip().is_unspecified();
         errors::check_not_loopback(address.socket.ip())?;
         let devices = if is_wildcard {
-            errors::devices()?
+            devices::require_some()?
         } else {
-            vec![device_of(&Channel::new().map_err(failed)?, address.socket)?]
+            vec![source::device_of(address, address.socket)?]
         };
         let warning = self.check(address, &devices)?;
         let orders = Arc::clone(&self.engine.orders);
@@ -163,14 +166,12 @@ impl Fabric for RdmaFabric {
             );
             return Err(Error::new(ErrorKind::Invalid, message));
         }
-        address
-            .options
-            .source
-            .as_ref()
-            .map(|source| source::resolve(source, ip))
-            .transpose()?;
-        // The manager warns of a fall-back, once it knows the device.
-        self.check(address, &errors::devices()?)?;
+        if !self.dialled.contains(&address.with_query()) {
+            source::resolve(address)?;
+            // The manager warns of a fall-back, once it knows the device.
+            self.check(address, &devices::require_some()?)?;
+            self.dialled.insert(address.with_query());
+        }
         self.engine
             .orders
             .send(Order::Dial(ticket, Arc::new(address.clone()), door));
