@@ -8,7 +8,7 @@ use verbus_cm::{Id, Offer, PortSpace, Rejection};
 use verbus_proto::rc::{Greeting, Purpose, Refusal};
 
 use super::connection::{Role, Stage};
-use super::{Manager, check_link_greeting};
+use super::{Manager, check_link_greeting, xrc};
 use crate::address::{Address, Scheme};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::{Door, Ticket};
@@ -166,9 +166,7 @@ impl Manager {
             door,
             ..connection.greeting(purpose, &site)
         };
-        if purpose == Purpose::Knock {
-            super::xrc::shrink_for_knock(&mut config);
-        }
+        xrc::adapt(&mut config, purpose);
         if matches!(purpose, Purpose::Knock | Purpose::Call) {
             greeting.port = self.xrc_port(slot)?;
         }

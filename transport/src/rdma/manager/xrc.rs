@@ -31,14 +31,24 @@ use crate::rdma::site::{Service, Site, uses_xrc};
 /// Each of a thread's links has at most one call or trunk waiting.
 const BACKLOG: u32 = 1024;
 
-/// A request needs a QP number that is really ours, but a knock's QP is never used.
-pub(super) fn shrink_for_knock(config: &mut QpConfig) {
-    config.kind = QpKind::Rc;
-    config.capacity = QpCapacity {
-        sends: 1,
-        receives: 1,
-        inline: 0,
-    };
+/// Send slots of a trunk that keep a turn for each of its links. Their seats pay for the CQ's.
+const TRUNK_TURNS: u32 = 64;
+
+/// Adjusts a site's usual QP for a knock or a trunk.
+pub(super) fn adapt(config: &mut QpConfig, purpose: Purpose) {
+    match purpose {
+        // A request needs a QP number that is really ours, but this QP is never used.
+        Purpose::Knock => {
+            config.kind = QpKind::Rc;
+            config.capacity = QpCapacity {
+                sends: 1,
+                receives: 1,
+                inline: 0,
+            };
+        }
+        Purpose::Trunk => config.capacity.sends += TRUNK_TURNS,
+        Purpose::Link | Purpose::Call => {}
+    }
 }
 
 /// The id's own address with any port.

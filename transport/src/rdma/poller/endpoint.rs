@@ -16,6 +16,8 @@ pub(in crate::rdma) struct Endpoint {
     pub(super) ledger: Ledger,
     /// Send buffers. The last is the one that is lent, and an inline send leaves it here.
     pub(super) spare: Vec<Buffer>,
+    /// With fewer than this many, each link gets one at a time.
+    pub(super) spare_low: usize,
     /// QP numbers and their wires, sorted.
     wires: Vec<(u32, Slot)>,
     /// Whether the last poll left the CQ empty.
@@ -33,6 +35,7 @@ impl Endpoint {
             cq,
             receives,
             ledger: Ledger::new(lendable),
+            spare_low: spare.len() / 2,
             spare,
             wires: Vec::new(),
             was_emptied: false,

@@ -13,7 +13,9 @@ impl Engine {
     pub(super) fn claim(&mut self, slot: Slot, want: usize) -> Option<&mut [u8]> {
         let link = self.links.get(slot)?.as_ref()?;
         let wire = self.wires.get(link.open_wire)?.as_ref()?;
-        if link.flow.credit() == 0 || wire.is_backed_up() {
+        let endpoint = self.endpoints.get(link.site)?.as_ref()?;
+        let is_backed_up = wire.is_backed_up() || endpoint.spare.len() < endpoint.spare_low;
+        if link.flow.credit() == 0 || is_backed_up && !wire.owes_turn(link.sent_to) {
             return None;
         }
         let (site, frame_len) = (link.site, link.frame_len);

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use verbus_mempool::Buffer;
+use verbus_proto::rc::BULK_SLOTS;
 use verbus_verbs::{Qp, RemoteSrq, SendQueue};
 
 use crate::address::Options;
@@ -51,9 +52,19 @@ impl Wire {
         self.sends.outstanding() >= self.backed_up_at
     }
 
+    /// Whether a link may send one frame although the wire or the site is backed up. One that has
+    /// nothing on its way may, so that busy links cannot keep a trunk or the buffers to themselves.
+    #[cold]
+    pub(super) fn owes_turn(&self, sent_to: Option<u32>) -> bool {
+        let awaits_nothing = self.sends.outstanding() == self.sends.unsignalled();
+        let is_idle =
+            awaits_nothing || sent_to.is_none_or(|position| self.sends.has_completed(position));
+        is_idle && self.sends.room() > CONTROL_SENDS + u32::from(BULK_SLOTS)
+    }
+
     /// Whether news or a probe fits, leaving a slot for every RDMA READ that may be asked of us.
     pub(super) fn has_control_room(&self) -> bool {
-        self.sends.outstanding() < self.backed_up_at + CONTROL_SENDS
+        self.sends.room() > BULK_SLOTS.into()
     }
 
     /// Sends the first `len` bytes of the last spare buffer. Short ones leave at once; others
