@@ -16,6 +16,8 @@ pub(crate) fn family(scheme: Scheme) -> Scheme {
 /// Makes a thread's fabric for the family of `address`.
 pub(crate) fn open(address: &Address, surroundings: Surroundings) -> Result<Box<dyn Fabric>> {
     match family(address.scheme) {
+        #[cfg(feature = "rdma")]
+        Scheme::Rdma => Ok(Box::new(crate::rdma::RdmaFabric::new(surroundings)?)),
         Scheme::Tcp => Ok(Box::new(Tcp::new(surroundings)?)),
         scheme if scheme.is_rdma() && !cfg!(feature = "rdma") => Err(Error::new(
             ErrorKind::Unsupported,
