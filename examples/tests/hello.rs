@@ -1,0 +1,25 @@
+//! The first program.
+
+use std::process::Command;
+
+const SOURCE: &str = include_str!("../src/bin/hello.rs");
+
+#[test]
+fn hello_prints_its_message_whatever_the_address() {
+    for address in [None, Some("tcp://127.0.0.1:0")] {
+        let dir = tempfile::tempdir().unwrap();
+        let mut hello = Command::new(env!("CARGO_BIN_EXE_hello"));
+        let output = hello
+            .args(address)
+            .env("VERBUS_DIR", dir.path())
+            .output()
+            .unwrap();
+        assert!(output.status.success(), "{output:?}");
+        assert_eq!(output.stdout, b"quotes.ACME 101.25\n", "{output:?}");
+    }
+}
+
+#[test]
+fn hello_is_under_twenty_lines() {
+    assert!(SOURCE.lines().count() < 20);
+}
