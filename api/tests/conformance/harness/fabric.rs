@@ -1,0 +1,184 @@
+//! The fabrics, their addresses, and the table that runs a test on each.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::atomic::{AtomicU16, Ordering};
+
+use serde::{Deserialize, Serialize};
+use verbus::{Context, NodeOptions};
+
+use super::WatchedNode;
+
+/// Declares tests: `SET: first, second;` for each set of fabrics.
+///
+/// | Set | Fabrics |
+/// |---|---|
+/// | `every` | `unicast` and the groups. For pub/sub only |
+/// | `unicast` | `shm` and `network` |
+/// | `network` | TCP, RC, XRC, UD, and UD with loss |
+/// | `with_fallback` | `unicast`, and `rdma+xrc://?fallback=rc` on a device without XRC |
+/// | `host` | shared memory and TCP |
+/// | `[Shm Rc]` | those named |
+macro_rules! conformance {
+    ($($set:tt: $($test:ident),+;)+) => {$($(
+        mod $test {
+            conformance!(@set $set $test);
+        }
+    )+)+};
+
+    (@set every $test:ident) => { conformance!(@set unicast $test); };
+    (@set unicast $test:ident) => { conformance!(@set [Shm Tcp Rc Xrc Ud LossyUd] $test); };
+    (@set network $test:ident) => { conformance!(@set [Tcp Rc Xrc Ud LossyUd] $test); };
+    (@set with_fallback $test:ident) => { conformance!(@set [Shm Tcp Rc Xrc Fallback Ud LossyUd] $test); };
+    (@set host $test:ident) => { conformance!(@set [Shm Tcp] $test); };
+    (@set [$($fabric:ident)+] $test:ident) => { $(conformance!(@on $fabric $test);)+ };
+
+    // The lab picks its tests, and those to run under the XRC stand-in, by these names.
+    (@on Shm $test:ident) => { conformance!(@test shm Shm $test); };
+    (@on Tcp $test:ident) => { conformance!(@test tcp Tcp $test); };
+    (@on Rc $test:ident) => { conformance!(@lab lab_rc Rc $test); };
+    (@on Xrc $test:ident) => { conformance!(@lab lab_xrc Xrc $test); };
+    (@on Fallback $test:ident) => { conformance!(@lab lab_without_xrc Fallback $test); };
+    (@on Ud $test:ident) => { conformance!(@lab lab_ud Ud $test); };
+    (@on LossyUd $test:ident) => { conformance!(@lab lab_ud_lossy LossyUd $test); };
+
+    (@lab $($rest:tt)+) => {
+        #[cfg(feature = "rdma")]
+        conformance!(@test #[ignore = "needs the lab"] $($rest)+);
+    };
+    (@test $(#[$attribute:meta])? $name:ident $fabric:ident $test:ident) => {
+        #[test]
+        $(#[$attribute])?
+        fn $name() {
+            let path = concat!(module_path!(), "::", stringify!($name));
+            crate::harness::run(crate::harness::Fabric::$fabric, path, super::$test);
+        }
+    };
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Fabric {
+    Shm,
+    Tcp,
+    Rc,
+    /// Under the lab's stand-in.
+    Xrc,
+    /// `rdma+xrc://` where the device has no XRC.
+    Fallback,
+    Ud,
+    /// Across a wire that drops 5 % of the packets each way.
+    LossyUd,
+}
+
+impl Fabric {
+    /// The scheme, and the options that every node of a test has.
+    fn scheme_and_options(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Shm => ("shm", ""),
+            Self::Tcp => ("tcp", ""),
+            Self::Rc => ("rdma", ""),
+            Self::Xrc => ("rdma+xrc", ""),
+            Self::Fallback => ("rdma+xrc", "fallback=rc"),
+            Self::Ud | Self::LossyUd => ("rdma+ud", ""),
+        }
+    }
+
+    fn host(self) -> IpAddr {
+        match self {
+            // A loopback address of this process's own, so that its ports are its own too.
+            Self::Shm | Self::Tcp => Ipv4Addr::from(0x7f40_0000 + std::process::id()).into(),
+            Self::LossyUd => verbus_lab::FAR,
+            _ => verbus_lab::IP,
+        }
+    }
+
+    pub fn is_emulated(self) -> bool {
+        !matches!(self, Self::Shm | Self::Tcp)
+    }
+}
+
+/// Runs a test, whose full name is `path`, in its fabric's surroundings.
+pub fn run(fabric: Fabric, path: &str, test: fn(&Place)) {
+    let (_crate, name) = path.split_once("::").expect("a module path");
+    let _loss = (fabric == Fabric::LossyUd).then(|| verbus_lab::Change::wire_loss(5.0));
+    test(&Place::new(fabric, fabric.host(), name));
+}
+
+/// An address that only one test uses.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Place {
+    pub fabric: Fabric,
+    /// The address without options, as errors name it.
+    pub address: String,
+    pub socket: SocketAddr,
+    pub(super) test: String,
+}
+
+impl Place {
+    fn new(fabric: Fabric, host: IpAddr, test: &str) -> Self {
+        static MADE: AtomicU16 = AtomicU16::new(0);
+        let (process, made) = (std::process::id(), MADE.fetch_add(1, Ordering::Relaxed));
+        // Below the ephemeral range, so that the port stays free while its listener restarts.
+        let port = 10_000 + (process % 200) as u16 * 100 + made;
+        let place = Self {
+            fabric,
+            address: format!("shm://conformance-{process}-{made}"),
+            socket: SocketAddr::new(host, port),
+            test: test.into(),
+        };
+        match fabric {
+            Fabric::Shm => place,
+            _ => place.at(host, port),
+        }
+    }
+
+    /// A new address on `fabric`.
+    pub fn another_on(&self, fabric: Fabric) -> Self {
+        Self::new(fabric, fabric.host(), &self.test)
+    }
+
+    /// A new address on the same fabric.
+    pub fn another(&self) -> Self {
+        self.another_on(self.fabric)
+    }
+
+    /// The same network, at another host and port.
+    pub fn at(&self, host: IpAddr, port: u16) -> Self {
+        let (socket, (scheme, _)) = (
+            SocketAddr::new(host, port),
+            self.fabric.scheme_and_options(),
+        );
+        Self {
+            address: format!("{scheme}://{socket}"),
+            socket,
+            ..self.clone()
+        }
+    }
+
+    /// The address with `options`, such as `slow=drop&ring=64KiB`.
+    pub fn with(&self, options: &str) -> String {
+        let (_, shared) = self.fabric.scheme_and_options();
+        format!("{}?{shared}&{options}", self.address)
+    }
+
+    #[track_caller]
+    pub fn node(&self, options: &str) -> WatchedNode {
+        self.node_with(options, NodeOptions::new())
+    }
+
+    #[track_caller]
+    pub fn node_with(&self, options: &str, hooks: NodeOptions) -> WatchedNode {
+        let node = Context::new()
+            .unwrap()
+            .node_with(&self.with(options), hooks);
+        WatchedNode::new(node.unwrap())
+    }
+
+    /// Picks a count: the lab carries about 10,000 packets and 40 MB a second.
+    pub fn scale<T>(&self, on_the_host: T, in_the_lab: T) -> T {
+        if self.fabric.is_emulated() {
+            in_the_lab
+        } else {
+            on_the_host
+        }
+    }
+}

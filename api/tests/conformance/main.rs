@@ -1,0 +1,15 @@
+//! The conformance suite: what the public API promises, checked on every fabric.
+//!
+//! A test is a function of a [`harness::Place`], listed under the fabrics that it applies to in its
+//! file's `conformance!` table. It runs as `SUBJECT::PROMISE::FABRIC`:
+//!
+//! ```sh
+//! cargo test -p verbus --test conformance            # shm and tcp
+//! lab/test -p verbus -T conformance 'lab_ud_lossy$'  # one of the lab's fabrics
+//! ```
+
+#[macro_use]
+mod harness;
+
+mod requests;
+mod streams;
