@@ -39,6 +39,7 @@
 mod client;
 mod codec;
 mod context;
+pub mod devices;
 mod item;
 mod lanes;
 mod node;

@@ -19,7 +19,8 @@ struct Attempt {
 }
 
 pub(super) fn paths(address: &Address, timeout: Duration) -> Result<Vec<Path>> {
-    if address.scheme == Scheme::Shm || query::open_all()?.is_empty() {
+    let is_local = address.scheme == Scheme::Shm || address.socket.ip().is_loopback();
+    if is_local || query::open_all()?.is_empty() {
         return Ok(Vec::new());
     }
     let failed = |cause| Error::io("resolve the address", cause);
