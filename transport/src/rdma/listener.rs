@@ -106,7 +106,7 @@ impl Listener {
             let is_lane = matches!(door, Door::Lane(_)) && address.options.lanes > 1;
             is_lane && lanes::running(address.socket).iter().any(is_another)
         };
-        let id = match bind(&channel, &address) {
+        let id = match bind(&channel, &address, PortSpace::Tcp) {
             Ok(id) => Some(id),
             Err(error) if error.kind() == ErrorKind::InUse && has_siblings() => None,
             Err(error) => return Err(error),
@@ -211,7 +211,7 @@ impl Task for Listener {
             }
         }
         if self.id.is_none() && turn.now >= self.rebind_at {
-            self.id = bind(&self.channel, &self.address).ok();
+            self.id = bind(&self.channel, &self.address, PortSpace::Tcp).ok();
             self.rebind_at = turn.now + REBIND_INTERVAL;
             if self.id.is_some() && std::mem::take(&mut self.was_lost) {
                 tracing::info!(address = %self.address, "listening again");
@@ -225,15 +225,15 @@ impl Task for Listener {
     }
 }
 
-fn bind(channel: &Arc<Channel>, address: &Address) -> Result<Id> {
+pub(crate) fn bind(channel: &Arc<Channel>, address: &Address, ports: PortSpace) -> Result<Id> {
     let (socket, backlog) = (address.socket, address.options.backlog);
-    let id = Id::new(channel, PortSpace::Tcp).map_err(failed)?;
+    let id = Id::new(channel, ports).map_err(failed)?;
     if socket.is_ipv6() && !address.is_native() {
         id.set_ipv6_only(false).map_err(failed)?;
     }
     let is_wildcard = socket.ip().is_unspecified();
     let listened = id
-        .bind(address.for_cm(socket, PortSpace::Tcp))
+        .bind(address.for_cm(socket, ports))
         .and_then(|()| id.listen(backlog));
     listened.map_err(|error| match error.errno {
         libc::ENODEV if !is_wildcard => no_device_has(socket.ip()),

@@ -8,11 +8,11 @@
 pub(crate) mod device_events;
 pub(crate) mod errors;
 mod lanes;
-mod listener;
+pub(crate) mod listener;
 mod manager;
 mod poller;
 mod post;
-mod routes;
+pub(crate) mod routes;
 mod site;
 mod sizes;
 pub(crate) mod source;

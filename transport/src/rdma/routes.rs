@@ -12,17 +12,22 @@ use crate::runtime::lock;
 
 const LIFETIME: Duration = Duration::from_secs(60);
 const QUERIES_MAX: usize = 8;
+/// Processes that start together spread their route queries over this long.
+pub(crate) const ROUTE_JITTER: Duration = Duration::from_millis(5);
+/// The kernel can miss a quick ARP reply and then sits out the whole wait. So that is short, and
+/// repeated until the dial's deadline.
+pub(crate) const ADDRESS_WAIT: Duration = Duration::from_millis(250);
 
 /// What a route depends on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct RouteKey {
+pub(crate) struct RouteKey {
     pub from: IpAddr,
     pub to: IpAddr,
     pub type_of_service: Option<u8>,
 }
 
 /// What to do about a route.
-pub(super) enum Lookup {
+pub(crate) enum Lookup {
     Known(Route),
     /// Ask, and hold this until the answer comes.
     Ask(Query),
@@ -31,7 +36,7 @@ pub(super) enum Lookup {
 }
 
 #[derive(Default)]
-pub(super) struct Routes(Mutex<State>);
+pub(crate) struct Routes(Mutex<State>);
 
 #[derive(Default)]
 struct State {
@@ -66,7 +71,7 @@ impl Routes {
 }
 
 /// Leave to ask for one route.
-pub(super) struct Query(Arc<Routes>, RouteKey);
+pub(crate) struct Query(Arc<Routes>, RouteKey);
 
 impl Query {
     pub fn answer(self, route: Route, now: Instant) {

@@ -42,7 +42,8 @@ impl Multicast for GroupPort {
         interface: Option<&str>,
         role: Role,
     ) -> Result<Self> {
-        let channel = super::endpoint::open_channel()?;
+        crate::devices::require_some()?;
+        let channel = Channel::new().map_err(crate::rdma::errors::failed)?;
         let keeper = Keeper {
             stage: Stage::Out,
             channel,

@@ -12,6 +12,7 @@ use crate::datagram::Event;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::{Surroundings, Ticket};
 use crate::mailbox::Mailbox;
+use crate::rdma::errors::not_locked;
 use crate::runtime::lock;
 
 /// A lost answer to a resolution is asked for again, so this need not cover every peer.
@@ -124,7 +125,7 @@ impl Home {
             return Err(no_datagrams(&device));
         }
         let pd = Pd::new(&device).map_err(failed)?;
-        let queue = Queue::open(id, &pd, options).map_err(cannot_open)?;
+        let queue = Queue::open(id, &pd, options).map_err(not_locked)?;
         let attributes = queue.qp().query(sys::ibv_qp_attr_mask::IBV_QP_QKEY);
         let outlet = Arc::new(Outlet {
             pd,
@@ -152,17 +153,10 @@ impl Home {
         let device = devices.iter().find(|device| !device.is_iwarp());
         let device = device.ok_or_else(|| no_datagrams(&devices[0]))?;
         if verbus_verbs::locked_memory_limit().is_some() {
-            let pd = Pd::new(device).map_err(|cause| cannot_open(cause.into()))?;
-            queue::register(&pd, options).map_err(cannot_open)?;
+            let pd = Pd::new(device).map_err(|cause| not_locked(cause.into()))?;
+            queue::register(&pd, options).map_err(not_locked)?;
         }
         Ok(())
-    }
-}
-
-fn cannot_open(cause: std::io::Error) -> Error {
-    match cause.kind() {
-        std::io::ErrorKind::OutOfMemory => Error::new(ErrorKind::Exhausted, cause.to_string()),
-        _ => Error::io("open a UD queue pair", cause),
     }
 }
 

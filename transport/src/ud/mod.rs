@@ -3,7 +3,7 @@
 //! The control thread finds peers and joins groups. It also opens a QP when a port first needs one
 //! on some device, and mails that to the polling thread, which alone sends and receives on it.
 
-mod endpoint;
+mod asker;
 mod group;
 mod home;
 mod port;
@@ -13,3 +13,5 @@ mod unicast;
 
 pub use group::GroupPort;
 pub use unicast::UnicastPort;
+
+const PORTS: verbus_cm::PortSpace = verbus_cm::PortSpace::Udp;

@@ -2,24 +2,22 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
 
-use verbus_cm::{Channel, EventKind, Id, PortSpace, Rejection, Whereabouts};
+use verbus_cm::{Channel, EventKind, Id};
 
-use super::home::{Home, Letter, Way};
+use super::asker::Asker;
+use super::home::{Home, Letter};
 use super::port::Port;
-use super::sidr;
+use super::{PORTS, sidr};
 use crate::address::{Address, Options};
 use crate::control::{Next, Task, Turn};
 use crate::datagram::{Event, Unicast};
 use crate::doors::{Doors, Listeners, OpenDoor};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::Result;
 use crate::fabric::{Door, Surroundings, Ticket};
+use crate::rdma::errors::{check_not_loopback, failed};
+use crate::rdma::listener;
 use crate::runtime::Runtime;
-
-const PORTS: PortSpace = PortSpace::Udp;
-/// If the kernel misses a quick ARP reply, it looks again only when this has passed.
-const NEIGHBOUR_WAIT_MAX: Duration = Duration::from_secs(1);
 
 /// One thread's port for `rdma+ud://`.
 pub type UnicastPort = Port<Listening>;
@@ -51,6 +49,7 @@ impl UnicastPort {
 
 impl Unicast for UnicastPort {
     fn listen(&mut self, ticket: Ticket, address: &Address, door: Door, key: u64) -> Result<u16> {
+        check_not_loopback(address.socket.ip())?;
         self.home.check_host(&address.options)?;
         let host = Host {
             home: Arc::clone(&self.home),
@@ -60,8 +59,8 @@ impl Unicast for UnicastPort {
         let runtime = &self.setup.runtime;
         let listeners = runtime.singleton::<Listeners<Host>>();
         let open = listeners.open(address, door, host, |doors| {
-            let channel = super::endpoint::open_channel()?;
-            let id = super::endpoint::listen(&channel, address, PORTS)?;
+            let channel = Channel::new().map_err(failed)?;
+            let id = listener::bind(&channel, address, PORTS)?;
             if id.device().is_ok() {
                 self.home.outlet(&id, &address.options)?;
             }
@@ -85,18 +84,9 @@ impl Unicast for UnicastPort {
 
     fn resolve(&mut self, ticket: Ticket, address: &Address, door: Door) -> Result<()> {
         self.home.check_host(&address.options)?;
-        let channel = super::endpoint::open_channel()?;
-        let asker = Asker {
-            id: super::endpoint::dialler(&channel, address, PORTS)?,
-            channel,
-            home: Arc::clone(&self.home),
-            address: address.clone(),
-            ticket,
-            door,
-            has_started: false,
-        };
-        self.resolving
-            .insert(ticket, self.setup.runtime.control.spawn(asker));
+        let (home, runtime) = (Arc::clone(&self.home), &self.setup.runtime);
+        let asker = Asker::new(home, runtime.singleton(), ticket, address, door)?;
+        self.resolving.insert(ticket, runtime.control.spawn(asker));
         Ok(())
     }
 
@@ -145,107 +135,4 @@ impl Task for Answerer {
         }
         Next::Wait
     }
-}
-
-struct Asker {
-    id: Id,
-    channel: Arc<Channel>,
-    home: Arc<Home>,
-    address: Address,
-    ticket: Ticket,
-    door: Door,
-    has_started: bool,
-}
-
-impl Asker {
-    fn advance(&mut self, turn: &Turn<'_>) -> Result<Option<(Way, u64)>> {
-        let (address, id) = (&self.address, &self.id);
-        let patience = address.options.liveness;
-        if !std::mem::replace(&mut self.has_started, true) {
-            turn.watch(&*self.channel)
-                .map_err(|cause| Error::io("watch for RDMA events", cause))?;
-            let destination = address.for_cm(address.socket, PORTS);
-            id.resolve_address(destination, patience.min(NEIGHBOUR_WAIT_MAX))
-                .map_err(unreachable)?;
-        }
-        while let Some(event) = self.channel.next_event().map_err(unreachable)? {
-            match event.kind {
-                EventKind::AddressResolved => {
-                    self.home.outlet(id, &address.options)?;
-                    id.resolve_route(patience).map_err(unreachable)?;
-                }
-                EventKind::RouteResolved => id
-                    .ask_for_qp(&sidr::question(self.door))
-                    .map_err(unreachable)?,
-                EventKind::Found(found, answer) => return self.way(found, &answer).map(Some),
-                EventKind::Rejected(rejection, data) => return Err(refusal(rejection, &data)),
-                EventKind::Failed(cause) => return Err(unreachable(cause)),
-                EventKind::DeviceRemoved => {
-                    return Err(Error::new(
-                        ErrorKind::Unreachable,
-                        "the RDMA device was removed",
-                    ));
-                }
-                _ => {}
-            }
-        }
-        Ok(None)
-    }
-
-    fn way(&self, found: Whereabouts, answer: &[u8]) -> Result<(Way, u64)> {
-        let answer = sidr::read_answer(answer);
-        let (their_mtu, key) = answer.map_err(|why| Error::new(ErrorKind::Protocol, why))?;
-        let outlet = self.home.outlet(&self.id, &self.address.options)?;
-        let our_mtu = outlet.mtu()?;
-        let path_mtu = self
-            .id
-            .route()
-            .map_or(our_mtu, |route| route.mtu() as usize);
-        let mtu = our_mtu.min(their_mtu).min(path_mtu);
-        if our_mtu != their_mtu {
-            let message = format!(
-                "the RDMA MTU is {our_mtu} here and {their_mtu} at the listener, so packets hold \
-                 {mtu} bytes; give both interfaces the same MTU"
-            );
-            let warning = Error::new(ErrorKind::Unsupported, message).at(&self.address);
-            self.home.post(Letter::Event(Event::Warning(warning)))?;
-        }
-        let local = self.id.local_address().map(|local| local.ip().to_string());
-        let way = Way {
-            to: outlet.reach(found)?,
-            mtu,
-            local: format!("{}/qp{}", local.unwrap_or_default(), outlet.qp.number()),
-            remote: self.address.socket.to_string(),
-            outlet,
-        };
-        Ok((way, key))
-    }
-}
-
-impl Task for Asker {
-    fn run(&mut self, turn: &Turn<'_>) -> Next {
-        let Some(outcome) = self.advance(turn).transpose() else {
-            return Next::Wait;
-        };
-        // If the mailbox is full the caller times out, and asks again.
-        let _ = self.home.post(Letter::Resolved(self.ticket, outcome));
-        Next::Done
-    }
-}
-
-fn refusal(rejection: Rejection, data: &[u8]) -> Error {
-    match (rejection, sidr::read_refusal(data)) {
-        (Rejection::NoListener, _) => Error::new(
-            ErrorKind::Unreachable,
-            "nothing listens for datagrams on that port; both ends must use rdma+ud://",
-        ),
-        (_, reason) if reason.is_empty() => Error::new(ErrorKind::Refused, rejection.to_string()),
-        (_, reason) => Error::new(ErrorKind::Refused, reason),
-    }
-}
-
-fn unreachable(cause: verbus_cm::Error) -> Error {
-    let message =
-        format!("no RDMA device reaches that host ({cause}); run `verbus doctor ADDRESS`");
-    Error::new(ErrorKind::Unreachable, message)
 }

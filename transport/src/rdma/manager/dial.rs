@@ -2,7 +2,6 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
-use std::time::Duration;
 
 use verbus_cm::{Id, Offer, PortSpace, Rejection};
 use verbus_proto::rc::{Greeting, Purpose, Refusal};
@@ -14,16 +13,9 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::{Door, Ticket};
 use crate::rdma::errors::{failed, fell_back, no_xrc};
 use crate::rdma::post::{Letter, Slot};
-use crate::rdma::routes::{Lookup, RouteKey};
+use crate::rdma::routes::{ADDRESS_WAIT, Lookup, ROUTE_JITTER, RouteKey};
 use crate::rdma::site::Service;
 use crate::rdma::source;
-
-/// Processes that start together spread their route queries over this long.
-const ROUTE_JITTER: Duration = Duration::from_millis(5);
-
-/// The kernel can miss a quick ARP reply and then sits out the whole wait. So that is short, and
-/// repeated until the dial's deadline.
-const ADDRESS_WAIT: Duration = Duration::from_millis(250);
 
 impl Manager {
     pub(super) fn dial(&mut self, ticket: Ticket, address: Arc<Address>, door: Door) -> Result<()> {
