@@ -42,6 +42,11 @@ impl Node {
         self.0.address().to_string()
     }
 
+    /// The size in bytes of the largest message that it sends or accepts: `?max_message=`.
+    pub fn max_message(&self) -> usize {
+        self.0.address().options.max_message
+    }
+
     /// Makes a publisher of `topic`: words with dots between them, 255 bytes at most.
     ///
     /// The first one starts the node's stream and its listener. All of them share that stream, so

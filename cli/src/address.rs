@@ -1,0 +1,48 @@
+//! The little that commands need to know of an address. The library checks it.
+
+use std::fmt::Display;
+
+/// `address` with `name=value`, which overrides any value that it had.
+pub fn with_option(address: &str, name: &str, value: impl Display) -> String {
+    let joint = if address.contains('?') { '&' } else { '?' };
+    format!("{}{joint}{name}={value}", address.trim())
+}
+
+/// The value that holds for an option, if the address gives one.
+pub fn option<'a>(address: &'a str, name: &str) -> Option<&'a str> {
+    let (_, query) = address.split_once('?')?;
+    let mut pairs = query.rsplit('&').filter_map(|pair| pair.split_once('='));
+    let (_, value) = pairs.find(|(key, _)| key.trim().eq_ignore_ascii_case(name))?;
+    Some(value.trim())
+}
+
+/// The scheme, in lower case.
+pub fn scheme(address: &str) -> String {
+    let (scheme, _) = address.trim().split_once("://").unwrap_or_default();
+    scheme.to_ascii_lowercase()
+}
+
+/// Whether it names a multicast group.
+pub fn is_group(address: &str) -> bool {
+    matches!(scheme(address).as_str(), "udp" | "rdma+mc")
+}
+
+/// Whether a publisher there waits for slow subscribers.
+pub fn is_lossless(address: &str) -> bool {
+    option(address, "slow").map_or(!is_group(address), |slow| {
+        slow.eq_ignore_ascii_case("block")
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flag_overrides_the_address_which_overrides_the_fabric() {
+        assert!(is_lossless("shm://a") && !is_lossless("UDP://239.1.1.1:1"));
+        let address = with_option("udp://239.1.1.1:1", "Slow", "block");
+        assert!(is_lossless(&address));
+        assert!(!is_lossless(&with_option(&address, "slow", "drop")));
+    }
+}

@@ -1,0 +1,131 @@
+//! `verbus pub`.
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use verbus::Publisher;
+
+use crate::flags::{Common, positive};
+use crate::framing::Framing;
+use crate::input::Input;
+use crate::notice::{Tally, notice};
+use crate::pace::{Schedule, offset_of};
+use crate::publishing::Audience;
+use crate::session::Session;
+use crate::splitter::{Block, Ending, Piece};
+use crate::status::{Done, Failure, Outcome, Result};
+
+/// Publish a file or stdin, then end the stream
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  echo hello | verbus pub shm://demo news.today --wait-for 1
+  verbus pub rdma://10.1.0.7:7000 itch feed.bin --format len16 --wait-for 2")]
+pub struct Args {
+    /// Where to listen, such as shm://NAME or rdma://HOST:PORT
+    address: String,
+
+    /// Words with dots between them, such as md.eq.ACME
+    topic: String,
+
+    /// The messages [default: stdin]
+    file: Option<PathBuf>,
+
+    /// Send this many messages a second [default: as fast as possible]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    rate: Option<f64>,
+
+    #[command(flatten)]
+    audience: Audience,
+
+    #[command(flatten)]
+    framing: Framing,
+
+    #[command(flatten)]
+    common: Common,
+}
+
+pub fn run(args: Args) -> Outcome {
+    let input = Input::open(args.file.as_deref(), args.framing.format)?;
+    let session = Session::open(&args.common, &args.audience.apply(&args.address))?;
+    let mut sender = Sender {
+        publisher: session.node.publisher(&args.topic)?,
+        session: &session,
+        rate: args.rate,
+        schedule: None,
+        sent: Tally::default(),
+    };
+    session.announce();
+
+    let waited = session.wait_for_subscribers(&sender.publisher, args.audience.wait_for);
+    let start = Instant::now();
+    let sending = waited.and_then(|()| sender.send_all(input));
+    let time = start.elapsed();
+    // Subscribers have all that a truncated input holds, so its stream still ends.
+    let ended = session.end_stream(sending.clone().map(drop));
+    notice!("published {}", sender.sent.over(time));
+    match sending? {
+        Some(truncation) => {
+            if let Err(Failure::Failed(also)) = ended {
+                notice!("error: {also}");
+            }
+            Err(truncation)
+        }
+        None => ended.map(|()| Done::Complete),
+    }
+}
+
+struct Sender<'a> {
+    session: &'a Session,
+    publisher: Publisher,
+    rate: Option<f64>,
+    /// Starts with the first message.
+    schedule: Option<Schedule>,
+    sent: Tally,
+}
+
+impl Sender<'_> {
+    /// Returns the complaint about a truncated input.
+    fn send_all(&mut self, input: Input) -> Result<Option<Failure>> {
+        let progress = input.progress();
+        let (reading, mut position) = (input.start(&self.session.node), 0);
+        loop {
+            match reading.next_piece() {
+                None => self.session.wait(&[&reading.ready], Duration::MAX)?,
+                Some(Piece::Block(block)) => {
+                    let (first, bytes) = (self.sent.messages, self.sent.bytes);
+                    self.send_block(&block, |sent| {
+                        // Near enough: each record has at least one byte beside its message.
+                        let inside = sent.bytes - bytes + sent.messages - first;
+                        progress.show(position + inside, sent.messages);
+                    })?;
+                    position = block.end;
+                    progress.show(position, self.sent.messages);
+                    self.session.attend()?;
+                }
+                Some(Piece::End(Ending::Clean)) => return Ok(None),
+                Some(Piece::End(Ending::Truncated(failure))) => return Ok(Some(failure)),
+                Some(Piece::End(Ending::Unreadable(failure))) => return Err(failure),
+            }
+        }
+    }
+
+    /// Sends in one batch whatever is due.
+    fn send_block(&mut self, block: &Block, pausing: impl Fn(Tally)) -> Result<()> {
+        let mut batch = self.publisher.batch();
+        for message in block.messages() {
+            if let Some(rate) = self.rate {
+                let schedule = *self.schedule.get_or_insert_with(Schedule::starting_now);
+                let due = offset_of(self.sent.messages, rate);
+                if !schedule.until(due).is_zero() {
+                    drop(batch);
+                    pausing(self.sent);
+                    schedule.wait(self.session, due)?;
+                    batch = self.publisher.batch();
+                }
+            }
+            self.session.send(&mut self.publisher, message)?;
+            self.sent.add(message.len());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,125 @@
+//! Stdout, which carries data only.
+
+use std::fs::File;
+use std::io::{self, BufWriter, IsTerminal, Write};
+use std::os::fd::AsFd;
+
+use rustix::event::{PollFd, PollFlags, poll};
+
+use crate::framing::Format;
+use crate::notice::notice;
+use crate::status::{Failure, Result};
+
+const BUFFER_LEN: usize = 64 << 10;
+
+/// Writes messages to stdout. Flush it before waiting.
+pub struct Output {
+    writer: BufWriter<Stdout>,
+    format: Format,
+    has_warned_of_newline: bool,
+}
+
+impl Output {
+    pub fn open(format: Format) -> Result<Self> {
+        Ok(Self {
+            writer: BufWriter::with_capacity(BUFFER_LEN, Stdout::open()?),
+            format,
+            has_warned_of_newline: false,
+        })
+    }
+
+    pub fn is_terminal(&self) -> bool {
+        self.writer.get_ref().0.is_terminal()
+    }
+
+    /// Writes `parts` as one record.
+    #[inline]
+    pub fn write(&mut self, parts: &[&[u8]]) -> Result<()> {
+        let len: usize = parts.iter().map(|part| part.len()).sum();
+        match self.format {
+            Format::Lines => self.check_line(parts),
+            Format::Len16 => {
+                let len = u16::try_from(len).map_err(|_| too_long(len))?;
+                self.put(&len.to_be_bytes())?;
+            }
+            // No message is over 1 GiB.
+            Format::Len32 => self.put(&(len as u32).to_be_bytes())?,
+        }
+        parts.iter().try_for_each(|part| self.put(part))?;
+        if self.format == Format::Lines {
+            self.put(b"\n")?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn put(&mut self, bytes: &[u8]) -> Result<()> {
+        self.writer.write_all(bytes).map_err(failed)
+    }
+
+    fn check_line(&mut self, parts: &[&[u8]]) {
+        let has_newline = |part: &&[u8]| memchr::memchr(b'\n', part).is_some();
+        if !self.has_warned_of_newline && parts.iter().any(has_newline) {
+            self.has_warned_of_newline = true;
+            notice!(
+                "warning: a message holds a newline; `--format len32` keeps such messages apart"
+            );
+        }
+    }
+
+    pub fn flush(&mut self) -> Result<()> {
+        self.writer.flush().map_err(failed)
+    }
+}
+
+fn too_long(len: usize) -> Failure {
+    Failure::new(format!(
+        "a message of {len} bytes is over len16's limit of {}; use `--format len32`",
+        u16::MAX
+    ))
+}
+
+#[cold]
+fn failed(cause: io::Error) -> Failure {
+    match cause.kind() {
+        io::ErrorKind::BrokenPipe => Failure::OutputClosed,
+        _ => Failure::new(format!("cannot write to stdout: {cause}")),
+    }
+}
+
+/// Stdout without the standard library's flush at every newline.
+struct Stdout(File);
+
+impl Stdout {
+    fn open() -> Result<Self> {
+        let descriptor = io::stdout().as_fd().try_clone_to_owned();
+        Ok(Self(descriptor.map_err(failed)?.into()))
+    }
+}
+
+impl Write for Stdout {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        patiently(&self.0, PollFlags::OUT, |mut file| file.write(bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Reads or writes as if `file` blocked, though whoever shares it may have made it non-blocking.
+pub fn patiently(
+    file: &File,
+    readiness: PollFlags,
+    mut transfer: impl FnMut(&File) -> io::Result<usize>,
+) -> io::Result<usize> {
+    loop {
+        match transfer(file) {
+            Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
+            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
+                _ = poll(&mut [PollFd::new(file, readiness)], None);
+            }
+            outcome => return outcome,
+        }
+    }
+}

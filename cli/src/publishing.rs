@@ -1,0 +1,120 @@
+//! The life of a command's stream: waiting for subscribers, sending, and ending.
+
+use std::time::{Duration, Instant};
+
+use verbus::{ErrorKind, Publisher, SendError};
+
+use crate::flags::{Slow, with_choice};
+use crate::notice::{count, notice};
+use crate::session::Session;
+use crate::status::{Failure, Result};
+
+/// How often a wait that Ctrl-C cannot end looks up.
+const LOOK_UP: Duration = Duration::from_millis(100);
+
+#[derive(clap::Args, Debug, Clone, Default)]
+pub struct Audience {
+    /// Wait for this many subscribers before the first message
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub wait_for: usize,
+
+    /// Wait for a slow subscriber, or go on and tell it what it lost [default: block; drop on multicast]
+    #[arg(long, value_name = "POLICY", ignore_case = true)]
+    pub slow: Option<Slow>,
+}
+
+impl Audience {
+    /// `address` with the option that `--slow` stands for.
+    pub fn apply(&self, address: &str) -> String {
+        with_choice(address, "slow", self.slow)
+    }
+}
+
+impl Session {
+    pub fn wait_for_subscribers(&self, publisher: &Publisher, wanted: usize) -> Result<()> {
+        let (since, all) = (Instant::now(), count(wanted as u64, "subscriber"));
+        if publisher.subscribers() < wanted {
+            notice!("waiting for {all}");
+        }
+        loop {
+            match publisher.wait_for_subscribers(wanted, Duration::ZERO) {
+                Err(cause) if cause.kind() == ErrorKind::TimedOut => {}
+                outcome => return outcome.map_err(Failure::from).and(self.attend()),
+            }
+            let left =
+                self.time_left(since, || format!("{all}; {} came", publisher.subscribers()))?;
+            self.attend()?;
+            // An arrival is an event, which ends the pause unless `attend` has just taken it.
+            if publisher.subscribers() < wanted {
+                self.pause(&[], left.min(LOOK_UP));
+            }
+        }
+    }
+
+    /// Sends a message, waiting for room as long as `--timeout` allows.
+    #[inline]
+    pub fn send(&self, publisher: &mut Publisher, bytes: &[u8]) -> Result<()> {
+        match publisher.send(bytes) {
+            Ok(()) => Ok(()),
+            Err(_) => self.persist(publisher, |publisher| publisher.send(bytes)),
+        }
+    }
+
+    /// Tries `send` until it is no longer back-pressured.
+    #[cold]
+    pub fn persist(
+        &self,
+        publisher: &mut Publisher,
+        mut send: impl FnMut(&mut Publisher) -> Result<(), SendError>,
+    ) -> Result<()> {
+        let since = Instant::now();
+        loop {
+            match send(publisher) {
+                Ok(()) => return Ok(()),
+                Err(SendError::BackPressured) => {}
+                Err(cause) => {
+                    return Err(Failure::new(format!("{}: {cause}", self.node.address())));
+                }
+            }
+            // Releases what an open batch holds. It times out, as the subscriber is behind.
+            let _ = self.node.flush(Duration::ZERO);
+            let left = self.time_left(since, || self.laggard())?;
+            self.wait(&[&*publisher], left)?;
+        }
+    }
+
+    fn laggard(&self) -> String {
+        let peers = self.node.stats().into_iter();
+        let slowest = peers
+            .filter_map(|stats| Some((stats.lag, stats.peer?)))
+            .max_by_key(|(lag, _)| *lag);
+        let who = slowest.map_or("a subscriber".into(), |(_, peer)| peer.to_string());
+        format!("{who} to catch up; `--slow drop` goes on without it")
+    }
+
+    /// Ends the stream if `sending` went well, and otherwise breaks it off, so that no subscriber
+    /// takes a part for the whole.
+    pub fn end_stream(&self, sending: Result<()>) -> Result<()> {
+        let outcome = sending.and_then(|()| self.drain());
+        let closed = match outcome {
+            Ok(()) => self.node.close(),
+            Err(_) => self.node.abort(),
+        };
+        let _ = self.attend();
+        outcome.and(closed.map_err(Failure::from))
+    }
+
+    /// Closing waits only `?linger=` for a stalled subscriber, and `--slow block` promises more.
+    fn drain(&self) -> Result<()> {
+        let lag = || -> u64 { self.node.stats().iter().map(|stats| stats.lag).sum() };
+        let (mut since, mut behind) = (Instant::now(), u64::MAX);
+        while self.is_lossless && self.node.flush(LOOK_UP).is_err() {
+            self.attend()?;
+            if std::mem::replace(&mut behind, lag()) > behind {
+                since = Instant::now();
+            }
+            self.time_left(since, || self.laggard())?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,83 @@
+//! A command's node, and waiting on it in a way that heeds Ctrl-C and reports peers.
+
+use std::time::{Duration, Instant};
+
+use verbus::{Context, Event, Node, Signal, Waitable};
+
+use crate::flags::Common;
+use crate::notice::notice;
+use crate::status::{Failure, Result};
+use crate::{address, stop};
+
+pub struct Session {
+    pub node: Node,
+    /// `--timeout`, or `Duration::MAX`.
+    pub timeout: Duration,
+    pub is_lossless: bool,
+    stop: Signal,
+}
+
+impl Session {
+    /// Catches Ctrl-C, pins this thread if asked to, and makes a node.
+    pub fn open(common: &Common, address: &str) -> Result<Self> {
+        stop::catch()?;
+        // First, so that its thread does not share our CPU.
+        let context = Context::new()?;
+        common.cpu.map_or(Ok(()), verbus::pin_to_cpu)?;
+        let node = context.node(&common.apply(address))?;
+        Ok(Self {
+            stop: stop::signal(&node),
+            timeout: common.timeout.unwrap_or(Duration::MAX),
+            is_lossless: address::is_lossless(address),
+            node,
+        })
+    }
+
+    /// Says where the node listens. Call it once it has a publisher or a server.
+    pub fn announce(&self) {
+        notice!("listening on {}", self.node.address());
+    }
+
+    /// Prints the node's events, and fails if a stop has been asked for. A loop that may never
+    /// have to wait calls it for each batch.
+    pub fn attend(&self) -> Result<()> {
+        self.node.poll_events(|event| report(&event));
+        stop::check()
+    }
+
+    /// Waits until one of `handles` is ready, the node has events, a stop is asked for, or
+    /// `timeout` is over. The caller finds out which.
+    pub fn pause(&self, handles: &[&dyn Waitable], timeout: Duration) {
+        let mut all: [&dyn Waitable; 6] = [&self.stop; 6];
+        all[1] = &self.node;
+        all[2..][..handles.len()].copy_from_slice(handles);
+        verbus::wait_any(&all[..2 + handles.len()], timeout);
+    }
+
+    /// [`Session::attend`], then [`Session::pause`].
+    pub fn wait(&self, handles: &[&dyn Waitable], timeout: Duration) -> Result<()> {
+        self.attend()?;
+        self.pause(handles, timeout);
+        stop::check()
+    }
+
+    /// What is left of `--timeout` for a wait that began at `since`, or else the failure:
+    /// "timed out waiting for `what`".
+    pub fn time_left(&self, since: Instant, what: impl FnOnce() -> String) -> Result<Duration> {
+        let left = self.timeout.checked_sub(since.elapsed());
+        left.ok_or_else(|| {
+            let (address, timeout) = (self.node.address(), self.timeout);
+            Failure::new(format!(
+                "{address}: timed out after {timeout:?} waiting for {}",
+                what()
+            ))
+        })
+    }
+}
+
+pub fn report(event: &Event) {
+    match event {
+        Event::Warning(cause) => notice!("warning: {cause}"),
+        event => notice!("{event}"),
+    }
+}
