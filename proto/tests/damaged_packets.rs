@@ -115,7 +115,7 @@ fn a_group_never_panics() {
             for packet in parsed(&up) {
                 sender.receive(now, &packet);
                 if packet.header.kind == packet::Kind::Fetch {
-                    sender.send_catalogue(&packet, &mut rough(&mut rng, &mut down));
+                    sender.send_catalogue(&packet.header, &mut rough(&mut rng, &mut down));
                 }
             }
             sender.check_members(now, |_| {});

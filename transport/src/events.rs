@@ -115,6 +115,15 @@ pub enum Event {
         /// The new one.
         stream: StreamId,
     },
+    /// A publisher or a subscriber is in its multicast group. It comes for each path, and again
+    /// after a rejoin.
+    #[non_exhaustive]
+    Joined {
+        /// The group, as `GROUP:PORT`.
+        group: String,
+        /// The interface that was named or chosen, with its address.
+        interface: String,
+    },
     /// Something went wrong that the node is working round, such as a failed connection attempt.
     /// A cause that persists is reported once.
     Warning(Error),
@@ -136,6 +145,7 @@ impl fmt::Display for Event {
             Self::Restarted { previous, stream } => {
                 write!(f, "publisher restarted: stream {stream} follows {previous}")
             }
+            Self::Joined { group, interface } => write!(f, "joined {group} through {interface}"),
             Self::Warning(cause) => write!(f, "{cause}"),
             Self::Overflow(count) => write!(f, "{count} events were not read in time"),
         }

@@ -103,6 +103,14 @@ pub enum Notice {
     DialFailed(Ticket, Box<Error>),
     /// Something that the application should hear of, such as an address change or a fall-back.
     Warning(Ticket, Box<Error>),
+    /// A listen or a dial is in its group, on one path. The row counts for the group as a whole.
+    Joined(Box<NewLink>),
+    /// A subscriber with this number now gets what is sent on a group's link.
+    MemberUp(LinkId, u64, Box<NewLink>),
+    /// It has left, or is lost for this reason.
+    MemberDown(LinkId, u64, Option<Box<Error>>),
+    /// A link from a group is about to go down, since this stream has taken its publisher's place.
+    Replaced(LinkId, u64),
 }
 
 /// What a fabric is made from.
@@ -169,6 +177,27 @@ pub trait Fabric: Send {
 
     /// Called after a sleep in which one of those descriptors became readable, to reset them.
     fn woken(&mut self) {}
+
+    /// The rest of the fabric, if it carries groups.
+    fn as_group(&mut self) -> Option<&mut dyn GroupFabric> {
+        None
+    }
+}
+
+/// What a fabric of groups does besides.
+///
+/// Its links run one way and may skip frames, so each frame must start with a position record. A
+/// dial lasts until it is cancelled. It brings up a link for each publisher heard, whose first
+/// frame is that stream's greeting, and what is sent on such a link is discarded.
+pub trait GroupFabric {
+    /// Makes a listen's one link, which reaches every member. Closing it leaves the group.
+    fn broadcast(&mut self, ticket: Ticket, stream: u64, first_message: u64) -> (LinkId, NewLink);
+
+    /// From now on a new member gets the stream live, and not from its start.
+    fn end_grace(&mut self, link: LinkId);
+
+    /// How many of the messages sent a member had yet to get, when it last said.
+    fn lag_of(&mut self, link: LinkId, member: u64) -> u64;
 }
 
 /// How many notices one `poll` may append without allocating.

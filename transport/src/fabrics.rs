@@ -1,6 +1,7 @@
 //! Which fabric serves which scheme.
 
 use crate::address::{Address, Scheme};
+use crate::datagram::{Groups, UdpPort};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::{Fabric, Surroundings};
 use crate::socket::Tcp;
@@ -19,6 +20,14 @@ pub(crate) fn open(address: &Address, surroundings: Surroundings) -> Result<Box<
         #[cfg(feature = "rdma")]
         Scheme::Rdma => Ok(Box::new(crate::rdma::RdmaFabric::new(surroundings)?)),
         Scheme::Tcp => Ok(Box::new(Tcp::new(surroundings)?)),
+        Scheme::Udp => Ok(Box::new(Groups::<UdpPort>::new(surroundings))),
+        #[cfg(feature = "rdma")]
+        Scheme::Multicast => Ok(Box::new(Groups::<crate::ud::GroupPort>::new(surroundings))),
+        #[cfg(feature = "rdma")]
+        Scheme::Ud => {
+            let port = crate::ud::UnicastPort::new(&surroundings)?;
+            Ok(Box::new(crate::datagram::Links::new(&surroundings, port)))
+        }
         scheme if scheme.is_rdma() && !cfg!(feature = "rdma") => Err(Error::new(
             ErrorKind::Unsupported,
             "this build has no RDMA; build with the default feature `rdma`, or use tcp:// or shm://",

@@ -144,7 +144,7 @@ pub(crate) struct Listed {
 }
 
 impl Listed {
-    fn new(site: &Arc<Site>, label: Label, row: Row) -> Self {
+    pub fn new(site: &Arc<Site>, label: Label, row: Row) -> Self {
         let key = lock(&site.rows).insert((label.clone(), row.clone()));
         Self {
             row,

@@ -124,7 +124,7 @@ impl<T> Connection<T> {
         if self.ending.is_some() {
             return;
         }
-        self.stats.received += 1;
+
         self.silence.heard();
         let header = &packet.header;
         match header.kind {

@@ -162,6 +162,7 @@ impl<T> Inbox<T> {
         store: impl FnOnce() -> Option<T>,
     ) {
         self.on_stamp(now, header.stamp);
+        stats.frames_received += 1;
         let Some(number) = self.count_of(header.sequence) else {
             return;
         };

@@ -38,8 +38,10 @@ impl<F: FnMut(&mut [u8]) -> bool> Wire for F {}
 pub struct Stats {
     /// Packets of any kind sent.
     pub sent: u64,
-    /// Packets of any kind received.
-    pub received: u64,
+    /// Those that held a frame, new or repaired.
+    pub frames_sent: u64,
+    /// Packets received that held a frame.
+    pub frames_received: u64,
     /// Requests for repair sent.
     pub naks_sent: u64,
     /// Requests for repair received.

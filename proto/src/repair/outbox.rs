@@ -156,6 +156,7 @@ impl Outbox {
                 break;
             }
             self.is_repairs_turn = repair.is_none();
+            stats.frames_sent += 1;
             if repair.is_some() {
                 (entry.repaired_at, entry.awaits_repair) = (Some(now), false);
                 self.repairs.pop_front();

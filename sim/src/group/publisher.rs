@@ -110,10 +110,11 @@ impl Publisher {
                 continue;
             }
             if packet.header.kind == Kind::Fetch {
-                self.sender.send_catalogue(&packet, &mut |page: &mut [u8]| {
-                    network.send(self.host, from..from + 1, page);
-                    true
-                });
+                self.sender
+                    .send_catalogue(&packet.header, &mut |page: &mut [u8]| {
+                        network.send(self.host, from..from + 1, page);
+                        true
+                    });
             } else {
                 self.sender.receive(network.now, &packet);
             }

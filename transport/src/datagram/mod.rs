@@ -1,12 +1,14 @@
 //! Lossy datagram ports, and the fabrics that repair them.
 
 mod batches;
+mod groups;
 mod interface;
 mod links;
 mod port;
 mod support;
 mod udp;
 
+pub use groups::Groups;
 pub use interface::Interface;
 pub use links::Links;
 pub use port::{BATCH_MAX, Datagram, Event, Multicast, Peer, Role, Route, Unicast};

@@ -95,8 +95,8 @@ fn class_of(len: usize) -> usize {
 
 #[inline]
 pub fn count(row: &Row, stats: &Stats) {
-    row.set(Counter::FramesSent, stats.sent);
-    row.set(Counter::FramesReceived, stats.received);
+    row.set(Counter::FramesSent, stats.frames_sent);
+    row.set(Counter::FramesReceived, stats.frames_received);
     row.set(Counter::NaksSent, stats.naks_sent);
     row.set(Counter::NaksReceived, stats.naks_received);
     row.set(Counter::Repairs, stats.repairs);

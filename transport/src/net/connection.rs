@@ -49,6 +49,8 @@ pub(super) struct Connection {
     pub deadline: Option<Instant>,
     pub inbox: VecDeque<Frame>,
     pub down: Option<Error>,
+    /// In a group, the stream that has taken this one's place.
+    pub successor: Option<StreamId>,
     pub greeting: Option<Outgoing>,
     pub outbox: Option<Box<Outbox>>,
     /// The service to tell of input, and whether it has been told.
@@ -143,7 +145,7 @@ pub(super) fn pump(
 }
 
 impl Network {
-    pub(super) fn link_up(&mut self, owner: Owner, link: Link, new: NewLink) {
+    pub(super) fn link_up(&mut self, owner: Owner, link: Link, new: NewLink) -> usize {
         let deadline = Instant::now() + self.site_of(owner).address.options.liveness;
         self.set_timer(deadline);
         let key = self.connections.insert(Connection {
@@ -153,6 +155,7 @@ impl Network {
             deadline: Some(deadline),
             inbox: VecDeque::new(),
             down: None,
+            successor: None,
             greeting: None,
             outbox: None,
             service: None,
@@ -170,10 +173,11 @@ impl Network {
         if let Owner::Dial(dial) = owner {
             self.dial_connected(dial, key);
         }
+        key
     }
 
     #[inline]
-    fn route(&self, link: Link) -> Option<usize> {
+    pub(super) fn route(&self, link: Link) -> Option<usize> {
         self.fabrics[link.fabric]
             .routes
             .get(link.id as usize)

@@ -14,7 +14,7 @@ use crate::clock::earlier;
 use crate::error::{Error, ErrorKind, Result, protocol};
 use crate::events::{Role, StreamId};
 use crate::fabric::Door;
-use crate::site::{Presence, Site, refusal};
+use crate::site::{Listed, Presence, Site, refusal};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 
@@ -38,7 +38,9 @@ pub(super) struct Dial {
     pub failure_is_news: bool,
     address: Address,
     door: Door,
-    name: String,
+    pub name: String,
+    /// The counters of its group, if it is in one.
+    pub group_row: Option<Listed>,
     purpose: Purpose,
     born: Instant,
     resume: Option<(u64, Arc<AtomicU64>)>,
@@ -69,6 +71,7 @@ impl Network {
             address: address.clone(),
             door,
             name: name.into(),
+            group_row: None,
             purpose,
             born: Instant::now(),
             resume: None,
@@ -182,6 +185,10 @@ impl Network {
 
     pub(super) fn dial_again(&mut self, key: usize) {
         let dial = &mut self.dials[key];
+        // It stays in its group, whichever publishers come and go.
+        if dial.address.scheme.is_group() {
+            return;
+        }
         let attempt = dial.attempt.take();
         let due = *dial
             .retry_at

@@ -7,6 +7,7 @@ mod connection;
 mod dial;
 mod frames;
 mod greeting;
+mod group;
 mod lane;
 mod network;
 mod pipe;

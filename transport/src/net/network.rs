@@ -14,7 +14,7 @@ use super::stream::Stream;
 use crate::address::{Address, Scheme};
 use crate::clock::{Occasionally, earlier};
 use crate::error::Result;
-use crate::events::Event;
+use crate::events::{Event, StreamId};
 use crate::fabric::{Door, Fabric, LinkId, NOTICES_MAX, Notice, Surroundings, Ticket};
 use crate::fabrics;
 use crate::site::Site;
@@ -185,13 +185,29 @@ impl Network {
         match notice {
             Notice::Frame(id, frame) => self.receive(Link { fabric, id }, frame),
             Notice::Up(id, link) => match self.tickets.get(&link.ticket) {
-                Some(owner) => self.link_up(*owner, Link { fabric, id }, *link),
+                Some(owner) => _ = self.link_up(*owner, Link { fabric, id }, *link),
                 None => self.fabrics[fabric].fabric.close(id),
             },
             Notice::Down(id, cause) => self.link_down(Link { fabric, id }, *cause),
             Notice::DialFailed(ticket, cause) => {
                 if let Some(Owner::Dial(dial)) = self.tickets.get(&ticket) {
                     self.dial_failed(*dial, *cause);
+                }
+            }
+            Notice::Joined(group) => {
+                if let Some(owner) = self.tickets.get(&group.ticket) {
+                    self.joined(*owner, *group);
+                }
+            }
+            Notice::MemberUp(id, member, new) => {
+                self.member_changed(Link { fabric, id }, member, Ok(*new))
+            }
+            Notice::MemberDown(id, member, cause) => {
+                self.member_changed(Link { fabric, id }, member, Err(cause.map(|cause| *cause)))
+            }
+            Notice::Replaced(id, successor) => {
+                if let Some(key) = self.route(Link { fabric, id }) {
+                    self.connections[key].successor = Some(StreamId(successor));
                 }
             }
             Notice::Warning(ticket, cause) => {

@@ -172,7 +172,8 @@ impl NetPublisher {
     }
 
     pub fn end_grace(&mut self) {
-        self.reactor.network().streams[self.key].grace_until = None;
+        let network = &mut *self.reactor.network();
+        network.streams[self.key].end_grace(&mut network.fabrics);
     }
 
     /// Whether every subscriber's host has everything.

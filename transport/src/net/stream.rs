@@ -10,19 +10,20 @@ use verbus_proto::log::Log;
 use verbus_proto::topic::{Filter, Topics};
 
 use super::connection::{Phase, pump};
+use super::group::Broadcast;
 use super::network::{Attempt, FabricSlot, Link, Network, Owner};
 use crate::address::{Address, Slow};
 use crate::error::Result;
 use crate::events::{Role, StreamId};
 use crate::fabric::Door;
-use crate::site::{LAG_PERIOD, Presence, Site};
+use crate::site::{LAG_PERIOD, Listed, Presence, Site};
 
 pub(super) struct Subscription {
     pub connection: usize,
     pub link: Link,
     pub cursor: Cursor,
     /// False until our greeting has gone.
-    is_started: bool,
+    pub is_started: bool,
     /// The first message not yet sent. Unlike the cursor, it stays put when the log moves on.
     pub sent_until: u64,
 }
@@ -37,9 +38,12 @@ pub(super) struct Stream {
     pub grace_until: Option<Instant>,
     pub listening: Option<Attempt>,
     pub site: Arc<Site>,
-    id: StreamId,
+    /// Its group, if it is sent to one, and that group's counters.
+    pub broadcast: Option<Broadcast>,
+    pub group_row: Option<Listed>,
+    pub id: StreamId,
     born: Instant,
-    subscribers: Arc<AtomicUsize>,
+    pub subscribers: Arc<AtomicUsize>,
     next_sample: Instant,
 }
 
@@ -48,7 +52,8 @@ impl Stream {
     #[inline]
     pub fn make_room(&mut self, len: usize) -> bool {
         self.log.make_room(len, || {
-            if self.site.address.options.slow == Slow::Drop {
+            // A group applies the policy itself. What the log dropped, every member would lose.
+            if self.site.address.options.slow == Slow::Drop && self.broadcast.is_none() {
                 return u64::MAX;
             }
             let cursors = self
@@ -57,7 +62,7 @@ impl Stream {
                 .map(|each| each.cursor.at().position);
             let latecomers = self
                 .grace_until
-                .filter(|until| Instant::now() < *until)
+                .filter(|until| self.broadcast.is_none() && Instant::now() < *until)
                 .map(|_| 0);
             cursors.chain(latecomers).min().unwrap_or(u64::MAX)
         })
@@ -116,11 +121,14 @@ impl Network {
             grace_until: Some(Instant::now() + address.options.grace),
             listening: Some(attempt),
             site: Arc::clone(site),
+            broadcast: None,
+            group_row: None,
             id,
             born,
             subscribers,
             next_sample: born,
         });
+        self.start_broadcast(key, attempt);
         Ok((key, port))
     }
 
@@ -206,6 +214,7 @@ impl Network {
         {
             if now >= stream.next_sample {
                 stream.next_sample = now + LAG_PERIOD;
+                stream.sample_members(&mut self.fabrics);
                 for each in &stream.subscriptions {
                     if let Some(presence) = &mut self.connections[each.connection].presence {
                         presence.sample_lag(each.sent_until, stream.log.head().sequence);

@@ -1,5 +1,6 @@
 //! The application's end of a subscription on a network.
 
+use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -18,19 +19,33 @@ use crate::fabric::Door;
 use crate::reactor::{Reactor, Ready};
 use crate::reception::Reception;
 
-/// The stream that was heard last. It outlives its connection, since it may come back.
+/// Streams of a group that are remembered after their links have gone.
+const PARTED_MAX: usize = 1024;
+
+/// A stream. It outlives its connection, since it may come back.
 struct Heard {
     id: StreamId,
     inbound: Inbound,
     has_ended: bool,
 }
 
+/// A stream and the connection that it is read from.
+struct Reading {
+    heard: Heard,
+    frames: Frames,
+    progress: Arc<AtomicU64>,
+}
+
 pub(crate) struct NetSubscriber {
     reactor: Rc<Reactor>,
     dial: usize,
     filter: Arc<Filter>,
-    heard: Option<Heard>,
-    connection: Option<(Frames, Arc<AtomicU64>)>,
+    is_group: bool,
+    readings: Vec<Reading>,
+    /// The one that was read last.
+    turn: usize,
+    /// Newest first.
+    parted: VecDeque<Heard>,
     reception: Reception,
 }
 
@@ -58,8 +73,10 @@ impl NetSubscriber {
             reactor: Rc::clone(reactor),
             dial,
             filter,
-            heard: None,
-            connection: None,
+            is_group: address.scheme.is_group(),
+            readings: Vec::new(),
+            turn: 0,
+            parted: VecDeque::new(),
             reception,
         })
     }
@@ -70,21 +87,119 @@ impl NetSubscriber {
         deliver: &mut impl FnMut(StreamId, Delivery<'_>),
     ) -> usize {
         if self
-            .connection
-            .as_ref()
-            .is_some_and(|(frames, _)| frames.is_ready())
+            .readings
+            .iter()
+            .any(|reading| reading.frames.is_ready())
         {
             self.reactor.network().turn_occasionally();
         } else {
             self.reactor.network().turn();
         }
-        if self.connection.is_none() {
+        if self.may_adopt() {
             self.adopt();
         }
-        let (Some((frames, progress)), Some(heard)) = (&mut self.connection, &mut self.heard)
-        else {
-            return 0;
-        };
+        let mut items = 0;
+        for _ in 0..self.readings.len() {
+            self.turn = if self.turn + 1 < self.readings.len() {
+                self.turn + 1
+            } else {
+                0
+            };
+            let (read, failure) =
+                self.readings[self.turn].poll(limit - items, &mut self.reception, deliver);
+            items += read;
+            if let Some(cause) = failure {
+                return items + self.finish(cause, deliver);
+            } else if items == limit {
+                break;
+            }
+        }
+        items
+    }
+
+    /// Only a group has several publishers at once.
+    #[inline]
+    fn may_adopt(&self) -> bool {
+        (self.is_group || self.readings.is_empty())
+            && !self.reactor.network().dials[self.dial].welcomes.is_empty()
+    }
+
+    /// Takes new connections, but not before those of departed publishers have been read to their
+    /// end: a restarted publisher's messages must not mix with its predecessor's.
+    #[cold]
+    fn adopt(&mut self) {
+        while self.may_adopt() && !self.readings.iter().any(Reading::is_down) {
+            let welcome = self.reactor.network().dials[self.dial].welcomes.pop_front();
+            let Some(Welcome {
+                connection,
+                answer: Answer::Stream { id, next },
+                progress,
+            }) = welcome
+            else {
+                return;
+            };
+            let id = StreamId(id);
+            self.reception.joined(id);
+            let known = self.parted.iter().position(|heard| heard.id == id);
+            let heard = match known.and_then(|index| self.parted.remove(index)) {
+                Some(mut heard) => {
+                    heard.inbound.resume(next);
+                    heard
+                }
+                None => {
+                    let inbound =
+                        Inbound::new(Arc::clone(&self.filter), next, self.reception.len_max());
+                    Heard {
+                        id,
+                        inbound,
+                        has_ended: false,
+                    }
+                }
+            };
+            self.readings.push(Reading {
+                heard,
+                frames: Frames::new(&self.reactor, connection),
+                progress,
+            });
+        }
+    }
+
+    /// Ends the reading whose turn it is, and returns how many items that made.
+    #[cold]
+    fn finish(&mut self, cause: Error, deliver: &mut impl FnMut(StreamId, Delivery<'_>)) -> usize {
+        let reading = self.readings.remove(self.turn);
+        let successor = self.reactor.network().connections[reading.frames.connection].successor;
+        let (id, has_ended) = (reading.heard.id, reading.heard.has_ended);
+        // Only the last stream at a unicast address can come back.
+        self.parted
+            .truncate(if self.is_group { PARTED_MAX - 1 } else { 0 });
+        self.parted
+            .push_front(reading.hang_up((!has_ended).then_some(cause)));
+        if !has_ended {
+            deliver(id, self.reception.note(id, Delivery::Interrupted));
+        }
+        let is_read = |id: &StreamId| self.readings.iter().any(|reading| reading.heard.id == *id);
+        if let Some(successor) = successor.filter(is_read) {
+            self.reception.joined(successor);
+        }
+        usize::from(!has_ended)
+    }
+}
+
+impl Reading {
+    /// Returns how many items it delivered, and why there will be no more if that is so.
+    #[inline]
+    fn poll(
+        &mut self,
+        limit: usize,
+        reception: &mut Reception,
+        deliver: &mut impl FnMut(StreamId, Delivery<'_>),
+    ) -> (usize, Option<Error>) {
+        let Self {
+            heard,
+            frames,
+            progress,
+        } = self;
         let (mut items, mut messages, mut bytes_read, mut failure) = (0, 0, 0, None);
         while items < limit {
             let taken = match frames.next() {
@@ -100,7 +215,7 @@ impl NetSubscriber {
                 Ok(Some(Delivery::End)) if std::mem::replace(&mut heard.has_ended, true) => {
                     continue;
                 }
-                Ok(Some(other)) => deliver(heard.id, self.reception.note(heard.id, other)),
+                Ok(Some(other)) => deliver(heard.id, reception.note(heard.id, other)),
                 Ok(None) => continue,
                 Err(cause) => {
                     failure = Some(cause);
@@ -111,68 +226,40 @@ impl NetSubscriber {
         }
         frames.pause();
         progress.store(heard.inbound.delivered_until(), Ordering::Relaxed);
-        self.reception.listed.count_received(messages, bytes_read);
-        if let Some(cause) = failure {
-            let (id, has_ended) = (heard.id, heard.has_ended);
-            self.hang_up((!has_ended).then_some(cause));
-            if !has_ended {
-                deliver(id, self.reception.note(id, Delivery::Interrupted));
-                items += 1;
-            }
-        }
-        items
+        reception.listed.count_received(messages, bytes_read);
+        (items, failure)
     }
 
-    /// Takes the next connection. They are read one after another, so streams never mix.
-    #[cold]
-    fn adopt(&mut self) {
-        let welcome = self.reactor.network().dials[self.dial].welcomes.pop_front();
-        let Some(Welcome {
-            connection,
-            answer: Answer::Stream { id, next },
-            progress,
-        }) = welcome
-        else {
-            return;
-        };
-        let id = StreamId(id);
-        self.reception.joined(id);
-        match &mut self.heard {
-            Some(heard) if heard.id == id => heard.inbound.resume(next),
-            heard => {
-                let inbound =
-                    Inbound::new(Arc::clone(&self.filter), next, self.reception.len_max());
-                *heard = Some(Heard {
-                    id,
-                    inbound,
-                    has_ended: false,
-                });
-            }
-        }
-        self.connection = Some((Frames::new(&self.reactor, connection), progress));
+    fn is_down(&self) -> bool {
+        self.frames.reactor.network().connections[self.frames.connection]
+            .down
+            .is_some()
     }
 
-    #[cold]
-    fn hang_up(&mut self, cause: Option<Error>) {
-        if let Some((mut frames, _)) = self.connection.take() {
-            frames.finish(cause);
-            self.reactor.network().close(frames.connection, None);
-        }
+    fn hang_up(mut self, cause: Option<Error>) -> Heard {
+        self.frames.finish(cause);
+        self.frames
+            .reactor
+            .network()
+            .close(self.frames.connection, None);
+        self.heard
     }
 }
 
 impl Ready for NetSubscriber {
     fn is_ready(&self) -> bool {
-        match &self.connection {
-            Some((frames, _)) => frames.is_ready(),
-            None => !self.reactor.network().dials[self.dial].welcomes.is_empty(),
-        }
+        self.readings
+            .iter()
+            .any(|reading| reading.frames.is_ready())
+            || self.may_adopt()
     }
 }
 
 impl Drop for NetSubscriber {
     fn drop(&mut self) {
-        self.hang_up(None);
+        self.readings
+            .drain(..)
+            .for_each(|reading| drop(reading.hang_up(None)));
         self.reactor.network().remove_dial(self.dial);
     }
 }

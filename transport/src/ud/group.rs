@@ -304,8 +304,8 @@ fn attach(outlet: &Outlet, group: Whereabouts) -> Result<Attachment> {
         }
         let (name, limits) = (outlet.device().name(), outlet.device().attributes());
         let message = format!(
-            "{name} is at a multicast limit: {} groups, {} subscribing nodes in each, {} in all; \
-             share a node between subscribers, or close some",
+            "{name} is at a multicast limit: {} groups, {} subscribers in each, {} in all; \
+             give one subscriber several patterns, or close some",
             limits.max_mcast_grp, limits.max_mcast_qp_attach, limits.max_total_mcast_qp_attach,
         );
         Error::new(ErrorKind::Exhausted, message)

@@ -163,6 +163,7 @@ impl Host {
             ),
             Notice::DialFailed(_, error) => self.failures.push(*error),
             Notice::Warning(_, error) => self.warnings.push(*error),
+            other => panic!("only a group reports {other:?}"),
         }
     }
 }

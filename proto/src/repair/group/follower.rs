@@ -146,7 +146,7 @@ impl<T> Follower<T> {
         if self.parting.is_some() {
             return;
         }
-        self.stats.received += 1;
+
         self.silence.heard();
         let (header, body) = (&packet.header, packet.body);
         let store = || {
@@ -392,6 +392,16 @@ impl<T> Follower<T> {
                 self.send_status(now, true, wire);
             }
         }
+    }
+
+    /// How long the sender has been silent, to within a tenth of a second.
+    pub fn silent_for(&self) -> Nanos {
+        self.silence.length
+    }
+
+    /// Takes the sender's silence for final, before the liveness time is up.
+    pub fn give_up(&mut self) {
+        self.parting.get_or_insert(Parting::Silent);
     }
 
     /// The packet at which to resume, for [`Audience::part`](super::Audience::part).

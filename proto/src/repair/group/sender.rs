@@ -39,7 +39,8 @@ pub struct SenderConfig {
     pub is_gated: bool,
     /// How long a silent receiver stays a member.
     pub liveness: Nanos,
-    /// How long the stream must have lasted to count as drained: receivers need time to be heard.
+    /// How long the stream keeps its start for newcomers, and waits for a first one before it
+    /// counts as drained.
     pub grace: Nanos,
 }
 
@@ -125,7 +126,6 @@ impl Sender {
 
     /// Takes a NAK or a report that bears this stream's id.
     pub fn receive(&mut self, now: Nanos, packet: &Packet<'_>) -> Option<Membership> {
-        self.stats.received += 1;
         match packet.header.kind {
             Kind::Status => return self.on_status(now, Status::parse(packet.body)?),
             Kind::Nak => {
@@ -168,14 +168,14 @@ impl Sender {
 
     /// Answers a `Fetch`. `wire` leads to the receiver that sent it.
     #[cold]
-    pub fn send_catalogue(&mut self, fetch: &Packet<'_>, wire: &mut impl Wire) {
-        let (mut packet, mut first) = ([0; MTU_MAX], fetch.header.extra);
-        self.stats.received += 1;
+    pub fn send_catalogue(&mut self, fetch: &Header, wire: &mut impl Wire) {
+        let (mut packet, mut first) = ([0; MTU_MAX], fetch.extra);
+
         for _ in 0..CATALOGUE_BURST {
             let Some((page, end)) = self.outline.page(first, self.frame_len_max()) else {
                 return;
             };
-            let (kind, channel) = (Kind::Catalogue, fetch.header.channel);
+            let (kind, channel) = (Kind::Catalogue, fetch.channel);
             Header {
                 kind,
                 channel,
@@ -226,7 +226,12 @@ impl Sender {
             live: outbox.to_wire(outbox.committed()),
             first_message: self.config.first_message,
             live_message: self.outline.live_message(),
-            age: now - self.began,
+            // Whoever hears of a stream that has no age is owed all of it.
+            age: if self.is_in_grace(now) && outbox.oldest() == 0 {
+                0
+            } else {
+                now - self.began
+            },
             mtu: self.config.mtu as u64,
             members,
             round_trip: self.round_trip.get(),
@@ -274,7 +279,16 @@ impl Sender {
             self.hasten_heartbeat();
         }
         self.is_draining = !all_have;
-        all_have && now - self.began >= self.config.grace
+        all_have && (self.members.count() > 0 || !self.is_in_grace(now))
+    }
+
+    fn is_in_grace(&self, now: Nanos) -> bool {
+        now - self.began < self.config.grace
+    }
+
+    /// From now on a newcomer enters the stream live.
+    pub fn end_grace(&mut self) {
+        self.config.grace = 0;
     }
 
     /// Tells the group how the stream ended, three times over since nobody will repeat it.

@@ -236,8 +236,11 @@ impl<P: Unicast> Fabric for Links<P> {
     }
 
     fn poll(&mut self, notices: &mut Vec<Notice>) -> usize {
-        let mut work = self.port.receive();
         let notices_before = notices.len();
+        while let Some(event) = self.port.event() {
+            self.take_event(event, notices);
+        }
+        let mut work = self.port.receive();
         if work > 0 || self.is_due {
             let now = self.clock.now();
             for index in 0..work {
@@ -250,9 +253,6 @@ impl<P: Unicast> Fabric for Links<P> {
                 work += self.run_timers(now, notices);
             }
             self.port.flush();
-        }
-        while let Some(event) = self.port.event() {
-            self.take_event(event, notices);
         }
         work + (notices.len() - notices_before)
     }
@@ -281,9 +281,12 @@ impl<P: Unicast> Fabric for Links<P> {
 
     fn release(&mut self, link: LinkId, frame: Frame) {
         self.stock.give(frame);
-        let connection = &mut self.link(link).connection;
-        connection.release();
-        if connection.due() == 0 {
+        // The link may have been closed over an earlier notice of the same poll.
+        let Some(Some(open)) = self.links.get_mut(link as usize) else {
+            return;
+        };
+        open.connection.release();
+        if open.connection.due() == 0 {
             self.flush(link);
         }
     }

@@ -1,0 +1,6 @@
+//! Multicast groups through the public API: `udp://` in private networks, `rdma+mc://` in the lab.
+
+mod joining;
+mod loss;
+mod places;
+mod support;

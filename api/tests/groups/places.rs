@@ -1,0 +1,172 @@
+//! Groups, ports and interfaces keep apart, and a wrong one is named.
+
+use std::net::UdpSocket;
+
+use verbus::Context;
+use verbus_lab::namespaces::{host, in_private_network, sh};
+use verbus_lab::wait_for;
+
+use crate::support::{GROUP, PATIENCE, Reader, Tally, await_event, node, publish, total};
+
+/// Publishes a different number of messages on each address at once, and reads each from there.
+fn each_hears_only_its_own(publishers: &[(&str, &str)], subscribers: &[(&str, &str)]) {
+    let mut readers: Vec<_> = subscribers
+        .iter()
+        .map(|(address, options)| Reader::new(address, options))
+        .collect();
+    for ((address, options), count) in publishers.iter().zip(100..) {
+        let mut publisher = node(address, options).publisher("same.topic").unwrap();
+        publisher.wait_for_subscribers(1, PATIENCE).unwrap();
+        publish(&mut publisher, 0..count, 3000);
+    }
+    for (reader, count) in readers.iter_mut().zip(100..) {
+        assert_eq!(reader.read_to_end(), Tally::whole(0..count));
+        reader.subscriber.poll(1, |item| panic!("{item:?}"));
+        assert_eq!(reader.streams.len(), 1);
+    }
+}
+
+#[test]
+fn groups_ports_families_and_interfaces_do_not_mix() {
+    in_private_network(|| {
+        let places = [
+            (GROUP, "iface=eth0"),
+            (GROUP, "iface=198.51.100.1"),
+            ("udp://239.1.1.2:7000", ""),
+            ("udp://239.1.1.1:7001", "ttl=0"),
+            ("udp://[ff05::7]:7000", "iface=eth0"),
+            ("udp://[ff02::7]:7000", "iface=fd00::1"),
+        ];
+        host(1, move || each_hears_only_its_own(&places, &places))
+            .join()
+            .unwrap();
+    });
+}
+
+#[test]
+#[cfg(feature = "rdma")]
+#[ignore = "needs the lab"]
+fn lab_rdma_groups_and_ports_do_not_mix_under_loss() {
+    let _loss = verbus_lab::Change::wire_loss(5.0);
+    let groups = [
+        "rdma+mc://239.1.1.1:7000",
+        "rdma+mc://239.1.1.1:7001",
+        "rdma+mc://239.1.1.2:7000",
+    ];
+    each_hears_only_its_own(
+        &groups.map(|it| (it, "iface=near0")),
+        &groups.map(|it| (it, "iface=far0")),
+    );
+    assert!(verbus_lab::packets_lost() > 0);
+}
+
+#[test]
+fn ipv6_is_repaired_between_hosts() {
+    in_private_network(|| {
+        let (group, options) = ("udp://[ff05::7]:7000", "iface=eth0");
+        let subscriber = host(2, move || {
+            verbus_lab::namespaces::lose(10, "eth0");
+            Reader::new(group, options).read_to_end()
+        });
+        let publisher = host(1, move || {
+            let mut publisher = node(group, options).publisher("t").unwrap();
+            publisher.wait_for_subscribers(1, PATIENCE).unwrap();
+            publish(&mut publisher, 0..1000, 2000);
+        });
+        assert_eq!(subscriber.join().unwrap(), Tally::whole(0..1000));
+        publisher.join().unwrap();
+    });
+}
+
+#[test]
+fn the_interface_is_shown_and_a_wrong_one_lists_the_candidates() {
+    in_private_network(|| {
+        let test = host(1, || {
+            await_event(
+                &Reader::new(GROUP, "").node,
+                "joined 239.1.1.1:7000 through eth0 (192.0.2.1)",
+            );
+            sh("ip link set eth1 down; ip route del 224.0.0.0/4");
+            for (options, fault) in [
+                ("iface=eth9", "no interface `eth9`"),
+                ("iface=eth1", "eth1 is down"),
+                ("", "no route"),
+            ] {
+                let node = node(GROUP, options);
+                for error in [node.publisher("t").err(), node.subscriber("t").err()] {
+                    let error = error.unwrap().to_string();
+                    assert!(
+                        [GROUP, fault, "eth0 (192.0.2.1)"]
+                            .iter()
+                            .all(|it| error.contains(it)),
+                        "{error}"
+                    );
+                }
+            }
+        });
+        test.join().unwrap();
+    });
+}
+
+#[test]
+fn port_0_picks_one_that_subscribers_can_use() {
+    in_private_network(|| {
+        let node = node("udp://239.1.1.1:0", "");
+        let publisher = node.publisher("t").unwrap();
+        let _subscriber = Context::new()
+            .unwrap()
+            .node(&node.address())
+            .unwrap()
+            .subscriber("t")
+            .unwrap();
+        publisher.wait_for_subscribers(1, PATIENCE).unwrap();
+    });
+}
+
+#[test]
+fn foreign_datagrams_are_counted_and_another_version_is_named() {
+    in_private_network(|| {
+        let mut reader = Reader::new(GROUP, "");
+        await_event(&reader.node, "joined");
+        // Version 9, with this group's tag.
+        let newer = b"vb\x09\x08\x58\x1b\x00\xee01234567";
+        let stranger = UdpSocket::bind("127.0.0.1:0").unwrap();
+        for datagram in [&b""[..], b"hello", &[0xff; 20_000], newer] {
+            stranger.send_to(datagram, "239.1.1.1:7000").unwrap();
+        }
+        await_event(&reader.node, "versions 1 and 9");
+        wait_for("the count", || {
+            (total(&reader.node, |stats| stats.foreign) == 4).then_some(())
+        });
+        publish(&mut node(GROUP, "").publisher("t").unwrap(), 0..10, 8);
+        assert_eq!(reader.read_to_end(), Tally::whole(0..10));
+    });
+}
+
+#[test]
+fn a_smaller_buffer_than_was_asked_for_is_a_warning() {
+    in_private_network(|| {
+        await_event(
+            &Reader::new(GROUP, "buffer=512MiB").node,
+            "net.core.rmem_max=536870912",
+        );
+    });
+}
+
+#[test]
+fn a_subscriber_with_a_smaller_mtu_is_told_the_fix() {
+    in_private_network(|| {
+        let subscriber = host(2, || {
+            sh("ip link set eth0 mtu 1300");
+            await_event(
+                &Reader::new(GROUP, "").node,
+                "give the publisher `?mtu=1272`",
+            );
+        });
+        let publisher = host(1, || {
+            let _publisher = node(GROUP, "").publisher("t").unwrap();
+            subscriber.join().unwrap();
+        });
+        publisher.join().unwrap();
+    });
+}

@@ -1,0 +1,265 @@
+//! A publisher's place in a group.
+
+use std::time::Duration;
+
+use verbus_proto::repair::Nanos;
+use verbus_proto::repair::group::{Membership, Sender, SenderConfig};
+use verbus_proto::repair::packet::Kind;
+
+use super::paths::Paths;
+use crate::address::Slow;
+use crate::datagram::Multicast;
+use crate::datagram::support::{Clock, FIRST_PACKET, count, nanos};
+use crate::error::{Error, ErrorKind};
+use crate::fabric::{LinkId, NewLink, Notice};
+
+/// Flushes back to back after which the caller counts as flooding.
+const FLOOD_FLUSHES: u32 = 64;
+
+/// Tells when the caller does little but send. A port that never backs up, as a kernel socket
+/// seldom does, would then spend a packet on each message, so frames wait to be filled: until they
+/// are full or the caller polls, which one that only sends does every few messages.
+#[derive(Debug, Default)]
+struct Flood {
+    flushes: u32,
+    flushed_at: Nanos,
+    polls_since_flush: u32,
+}
+
+impl Flood {
+    #[inline]
+    fn holds_frames(&self) -> bool {
+        self.flushes >= FLOOD_FLUSHES && self.polls_since_flush == 0
+    }
+
+    #[inline]
+    fn flushed(&mut self, start: Nanos, end: Nanos) {
+        let (outside, inside) = (start - self.flushed_at, end - start);
+        // Filling a frame takes a caller longer than sending one message did.
+        let outside_max = if self.flushes >= FLOOD_FLUSHES {
+            2 * inside
+        } else {
+            inside / 2
+        };
+        let goes_on = outside <= outside_max && self.polls_since_flush <= 1;
+        let flushes = if goes_on {
+            self.flushes.saturating_add(1)
+        } else {
+            0
+        };
+        *self = Self {
+            flushes,
+            flushed_at: end,
+            polls_since_flush: 0,
+        };
+    }
+}
+
+pub struct Publishing<P> {
+    pub paths: Paths<P>,
+    /// The link, the stream's id and its first message.
+    stream: Option<(LinkId, u64, u64)>,
+    /// Made once the group is joined, when the MTU is known.
+    sender: Option<Box<Sender>>,
+    flood: Flood,
+    /// Whether the caller is waiting for a claim or for the drain.
+    is_wanted: bool,
+    clock: Clock,
+}
+
+impl<P: Multicast> Publishing<P> {
+    pub fn new(paths: Paths<P>, clock: Clock) -> Self {
+        Self {
+            paths,
+            stream: None,
+            sender: None,
+            flood: Flood::default(),
+            is_wanted: false,
+            clock,
+        }
+    }
+
+    pub fn link(&self) -> Option<LinkId> {
+        self.stream.map(|(link, ..)| link)
+    }
+
+    pub fn begin(&mut self, link: LinkId, stream: u64, first_message: u64) -> NewLink {
+        self.stream = Some((link, stream, first_message));
+        self.paths.describe()
+    }
+
+    #[cold]
+    fn start_if_joined(&mut self, stream: u64, first_message: u64) {
+        let (paths, options) = (&self.paths, &self.paths.options);
+        let Some(mtu) = paths.routes().map(|route| route.mtu).min() else {
+            return;
+        };
+        if self.sender.is_none() && paths.each.iter().all(|path| path.is_settled) {
+            let config = SenderConfig {
+                // Each path writes its own.
+                channel: 0,
+                stream,
+                first: FIRST_PACKET,
+                first_message,
+                mtu: mtu.min(options.mtu),
+                history: options.history,
+                pace: options.pace as u64,
+                is_gated: options.slow == Slow::Block,
+                liveness: nanos(options.liveness),
+                grace: nanos(options.grace.min(options.linger / 2)),
+            };
+            self.sender = Some(Box::new(Sender::new(self.clock.now(), config)));
+            self.paths.is_due = true;
+        }
+    }
+
+    #[inline]
+    pub fn poll(&mut self, notices: &mut Vec<Notice>) -> usize {
+        let Some((link, stream, first_message)) = self.stream else {
+            return 0;
+        };
+        self.flood.polls_since_flush = self.flood.polls_since_flush.saturating_add(1);
+        if self.paths.take_events(notices) {
+            self.start_if_joined(stream, first_message);
+        }
+        let mut work = 0;
+        for path in 0..self.paths.each.len() {
+            let count = self.paths.each[path].port.receive();
+            (0..count).for_each(|index| self.take_packet(link, stream, (path, index), notices));
+            work += count;
+        }
+        if (std::mem::take(&mut self.paths.is_due) || work > 0)
+            && let Some(sender) = &mut self.sender
+        {
+            let (now, liveness) = (self.clock.now(), self.paths.options.liveness);
+            sender.check_members(now, |change| {
+                notices.extend(departure(link, change, liveness))
+            });
+            self.transmit(now);
+            work += usize::from(self.is_wanted);
+        }
+        work
+    }
+
+    fn take_packet(
+        &mut self,
+        link: LinkId,
+        stream: u64,
+        (path, index): (usize, usize),
+        notices: &mut Vec<Notice>,
+    ) {
+        let (path, now) = (&mut self.paths.each[path], self.clock.now());
+        let (packet, sender) = match (path.packet(index), &mut self.sender) {
+            (Ok(packet), Some(sender)) if packet.header.stream == stream => (packet, sender),
+            // A full member hears the other publishers.
+            (Ok(_), _) => return,
+            (Err(version), _) => return self.paths.count_foreign(version, notices),
+        };
+        if packet.header.kind == Kind::Fetch {
+            let fetch = packet.header;
+            if let Ok(route) = path.port.route_back(index) {
+                sender.send_catalogue(&fetch, &mut |page: &mut [u8]| path.send(route.peer, page));
+                path.port.forget(route.peer);
+            }
+            return;
+        }
+        match sender.receive(now, &packet) {
+            Some(Membership::Joined(member)) => {
+                let route = path
+                    .port
+                    .route_back(index)
+                    .inspect(|route| path.port.forget(route.peer));
+                let (local, remote) = route
+                    .map(|route| (route.local, route.remote))
+                    .unwrap_or_default();
+                let new = NewLink {
+                    ticket: self.paths.ticket,
+                    local,
+                    remote,
+                    row: self.paths.counters.row(),
+                };
+                notices.push(Notice::MemberUp(link, member, Box::new(new)));
+            }
+            Some(change) => notices.extend(departure(link, change, self.paths.options.liveness)),
+            None => {}
+        }
+    }
+
+    #[inline]
+    fn transmit(&mut self, now: Nanos) {
+        let Some(sender) = &mut self.sender else {
+            return;
+        };
+        sender.transmit(now, &mut self.paths.group_wire());
+        self.paths.flush();
+        self.paths.due = sender.due();
+        count(&self.paths.row, sender.stats());
+    }
+
+    #[inline]
+    pub fn claim(&mut self, want: usize) -> Option<&mut [u8]> {
+        let sender = self.sender.as_mut()?;
+        if self.flood.holds_frames() && want < sender.frame_len_max() && self.paths.options.driver {
+            return None;
+        }
+        self.is_wanted = sender.claim().is_none();
+        // A refusal may have started a timer.
+        self.paths.due = sender.due();
+        sender.claim()
+    }
+
+    #[inline]
+    pub fn commit(&mut self, len: usize) {
+        self.sender.as_mut().expect("it lent the frame").commit(len);
+    }
+
+    #[inline]
+    pub fn flush(&mut self) {
+        let start = self.clock.now();
+        self.transmit(start);
+        self.flood.flushed(start, self.clock.now());
+    }
+
+    pub fn is_drained(&mut self) -> bool {
+        let Some(sender) = &mut self.sender else {
+            return false;
+        };
+        self.is_wanted = !sender.is_drained(self.clock.now());
+        self.paths.due = sender.due();
+        !self.is_wanted
+    }
+
+    pub fn end_grace(&mut self) {
+        self.paths.options.grace = Duration::ZERO;
+        self.sender.iter_mut().for_each(|sender| sender.end_grace());
+    }
+
+    pub fn lag_of(&mut self, member: u64) -> u64 {
+        self.sender
+            .as_mut()
+            .map_or(0, |sender| sender.lag_of(member))
+    }
+
+    pub fn close(mut self) {
+        if let Some(sender) = &mut self.sender {
+            sender.close(self.clock.now(), &mut self.paths.group_wire());
+            self.paths.flush();
+        }
+    }
+}
+
+fn departure(link: LinkId, change: Membership, liveness: Duration) -> Option<Notice> {
+    let silent = || {
+        Error::new(
+            ErrorKind::PeerLost,
+            format!("nothing came from the peer for {liveness:?}"),
+        )
+    };
+    match change {
+        Membership::Joined(_) => None,
+        Membership::Left(member) => Some(Notice::MemberDown(link, member, None)),
+        Membership::Lost(member) => {
+            Some(Notice::MemberDown(link, member, Some(Box::new(silent()))))
+        }
+    }
+}
