@@ -97,6 +97,7 @@ fn a_group_never_panics() {
         );
         let config = FollowerConfig {
             member: 1,
+            is_counted: true,
             window: 8,
             depth: 8,
             reorder: 0,

@@ -77,6 +77,8 @@ fn a_publisher_counts_its_subscribers_as_they_come_and_go() {
     in_private_network(|| {
         let node = node(GROUP, "");
         let publisher = node.publisher("t").unwrap();
+        let onlooker = Reader::new(GROUP, "counted=off");
+        await_event(&onlooker.node, "connected");
         let readers = [(); 3].map(|()| Reader::new(GROUP, ""));
         publisher.wait_for_subscribers(3, PATIENCE).unwrap();
         drop(readers);

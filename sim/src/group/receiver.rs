@@ -132,6 +132,7 @@ impl Receiver {
                 };
                 let config = FollowerConfig {
                     member: world.network.rng.u64(..),
+                    is_counted: true,
                     window: world.setup.window,
                     depth: 64,
                     reorder: world.setup.reorder,

@@ -172,6 +172,9 @@ options! { scheme;
     /// How long a missing packet may be merely late. By default 0, or 1 ms with two paths.
     reorder: Option<Duration> = None,
         on group, by |v| duration(v).map(Some);
+    /// Whether publishers know of this subscriber. If not, they neither count it nor wait for it.
+    counted: bool = true,
+        on group, by switch;
     /// How many routers a packet may cross, plus one.
     ttl: u8 = 1,
         on udp, by |v| number(v, 0..=255);

@@ -20,6 +20,8 @@ const ANSWER_SPACING: Nanos = 5 * MICROSECOND;
 pub struct FollowerConfig {
     /// A random id, new for each follower.
     pub member: u64,
+    /// Whether it reports to the sender, which otherwise neither counts it nor waits for it.
+    pub is_counted: bool,
     /// How many frames it holds, in order or not: a power of two.
     pub window: u64,
     /// How many packets can wait in the port.
@@ -357,6 +359,9 @@ impl<T> Follower<T> {
 
     fn send_status(&mut self, now: Nanos, is_leaving: bool, wire: &mut impl Wire) {
         (self.promised, self.answer_due) = (self.limit(), NEVER);
+        if !self.config.is_counted {
+            return;
+        }
         let status = Status {
             member: self.config.member,
             is_leaving,

@@ -207,6 +207,7 @@ impl<P: Multicast> Subscribing<P> {
             .or((self.paths.each.len() > 1).then_some(OTHER_PATH_WAIT));
         let config = FollowerConfig {
             member: fastrand::u64(..),
+            is_counted: options.counted,
             window: options.window,
             depth,
             reorder: reorder.map_or(0, nanos),
