@@ -19,6 +19,13 @@ pub struct Route {
 }
 
 impl Route {
+    /// The same path with packets of at most `bytes`, or of 256 if that is more.
+    pub fn with_mtu_at_most(mut self, bytes: u32) -> Self {
+        let code = (bytes.max(256).ilog2() - 7) as u8;
+        self.record[54] = self.record[54].min(2 << 6 | code);
+        self
+    }
+
     /// The payload bytes in one packet.
     pub fn mtu(&self) -> u32 {
         128 << (self.record[54] & 0x3f).min(5)

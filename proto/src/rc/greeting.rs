@@ -37,6 +37,8 @@ pub struct Greeting {
     pub link: LinkName,
     /// The size of this end's receives.
     pub receive_len: u32,
+    /// The payload bytes in one packet of a request's path; 0 if it has no such limit.
+    pub mtu: u16,
     /// XRC: where this end listens for the next connection.
     pub port: u16,
     /// XRC: the number of this end's SRQ.
@@ -59,6 +61,7 @@ impl Greeting {
             &self.link.slot.to_le_bytes(),
             &[self.link.generation],
             &self.receive_len.to_le_bytes(),
+            &self.mtu.to_le_bytes(),
             &self.port.to_le_bytes(),
             &self.srq.to_le_bytes(),
             &self.target.to_le_bytes(),
@@ -99,6 +102,7 @@ impl Greeting {
                 generation: u8::from_le_bytes(take(bytes)?),
             },
             receive_len: u32::from_le_bytes(take(bytes)?),
+            mtu: u16::from_le_bytes(take(bytes)?),
             port: u16::from_le_bytes(take(bytes)?),
             srq: u32::from_le_bytes(take(bytes)?),
             target: u32::from_le_bytes(take(bytes)?),
@@ -121,6 +125,8 @@ pub enum Refusal {
     NoXrc,
     /// The listener did not understand the request, for this reason.
     Incompatible(String),
+    /// The listener's port takes packets of only this many bytes.
+    Mtu(u16),
 }
 
 impl Refusal {
@@ -129,6 +135,7 @@ impl Refusal {
         let (code, detail) = match self {
             Self::Because(reason) => (0, reason.as_bytes()),
             Self::Redirect(port) => (1, &port.to_le_bytes()[..]),
+            Self::Mtu(bytes) => (5, &bytes.to_le_bytes()[..]),
             Self::Calling => (2, &[][..]),
             Self::NoXrc => (3, &[][..]),
             Self::Incompatible(reason) => (4, reason.as_bytes()),
@@ -150,6 +157,7 @@ impl Refusal {
             2 => Self::Calling,
             3 => Self::NoXrc,
             4 => Self::Incompatible(reason()),
+            5 => Self::Mtu(u16::from_le_bytes(*detail.first_chunk()?)),
             _ => Self::Because(reason()),
         })
     }
@@ -175,6 +183,7 @@ mod tests {
                 generation: 3,
             },
             receive_len: 4,
+            mtu: 1024,
             port: 5,
             srq: 6,
             target: 7,
@@ -200,7 +209,13 @@ mod tests {
     #[test]
     fn refusals_survive_padding() {
         use Refusal::*;
-        for refusal in [Because("full".into()), Redirect(7000), Calling, NoXrc] {
+        for refusal in [
+            Because("full".into()),
+            Redirect(7000),
+            Calling,
+            NoXrc,
+            Mtu(1024),
+        ] {
             assert_eq!(
                 Refusal::parse(&padded(refusal.to_bytes(), 148)),
                 Some(refusal)

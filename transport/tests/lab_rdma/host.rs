@@ -15,6 +15,7 @@ use verbus_transport::runtime::Runtime;
 use verbus_transport::wakeup::Wakeup;
 
 /// One link. Each way carries a stream of words that count up from 0.
+#[derive(Debug)]
 pub struct Peer {
     pub row: Row,
     pub local: String,
@@ -218,8 +219,8 @@ pub fn until<const N: usize>(
         }
         assert!(
             Instant::now() < deadline,
-            "gave up; failures: {:?}",
-            hosts.map(|host| host.failures.clone())
+            "gave up: {:#?}",
+            hosts.map(|host| (&host.peers, &host.failures))
         );
     }
 }

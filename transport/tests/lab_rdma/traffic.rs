@@ -152,17 +152,29 @@ fn a_frame_wakes_a_sleeper_and_nothing_else_does() {
     assert!(wakes_within(60_000));
 }
 
+fn uses_the_smaller_mtu_and_frame(scheme: &str) {
+    for interface in ["far0", "near0"] {
+        let _small = Change::mtu(interface, 1500);
+        let (mut server, address) = listener(&format!("{scheme}://{FAR}:PORT"));
+        let mut client = Host::new();
+        connect(
+            &mut server,
+            &mut client,
+            &format!("{address}?frame=16KiB&receives=128"),
+            2,
+        );
+        exchange(&mut server, &mut client, 128 << 10, usize::MAX);
+    }
+}
+
 #[test]
 #[ignore = "needs the lab"]
 fn ends_with_different_mtus_and_frame_sizes_use_the_smaller() {
-    let _small = Change::mtu("far0", 1500);
-    let (mut server, address) = listener(&format!("rdma://{FAR}:PORT"));
-    let mut client = Host::new();
-    connect(
-        &mut server,
-        &mut client,
-        &format!("{address}?frame=16KiB&receives=128"),
-        1,
-    );
-    exchange(&mut server, &mut client, 1 << 20, usize::MAX);
+    uses_the_smaller_mtu_and_frame("rdma");
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn xrc_ends_with_different_mtus_and_frame_sizes_use_the_smaller() {
+    uses_the_smaller_mtu_and_frame("rdma+xrc");
 }

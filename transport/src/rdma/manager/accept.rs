@@ -13,6 +13,18 @@ use crate::rdma::site::{Seat, Service};
 
 impl Manager {
     pub(super) fn take_request(&mut self, mut request: Request) {
+        // On RoCE the dialler's kernel picks the MTU from its own interface alone.
+        let port = request
+            .id
+            .device()
+            .and_then(|device| device.port(request.id.device_port()));
+        if let Some(port) = port
+            .ok()
+            .filter(|port| port.mtu < request.greeting.mtu.into())
+        {
+            let _ = request.id.reject(&Refusal::Mtu(port.mtu as u16).to_bytes());
+            return;
+        }
         if request.greeting.purpose == Purpose::Knock {
             return self.take_knock(request);
         }

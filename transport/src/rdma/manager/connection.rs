@@ -69,6 +69,8 @@ pub(super) struct Connection {
     /// XRC: the trunk that a client's link sends on.
     pub trunk: Option<Slot>,
     pub route: Option<RouteKey>,
+    /// The largest packet that both ends are known to take.
+    pub mtu_max: u32,
     /// Whether the fabric has a wire or a link in this slot.
     pub is_handed_over: bool,
     pub bulk_pools: usize,
@@ -78,6 +80,15 @@ impl Connection {
     /// The site, which a connection has from the moment that its device is known.
     pub fn site(&self) -> Option<&Arc<Site>> {
         self.seat.as_ref().map(|seat| &seat.0)
+    }
+
+    /// Whether its port has no link. A message for the peer would then be lost, and on Soft-RoCE
+    /// sending one stops the device's connection manager for good.
+    pub fn is_unplugged(&self) -> bool {
+        let port = self
+            .site()
+            .map(|site| site.device().port(self.id.device_port()));
+        port.is_some_and(|port| port.is_ok_and(|port| !port.active))
     }
 
     pub fn is_over(&self) -> bool {
@@ -98,6 +109,7 @@ impl Connection {
             srq: site.xrc.as_ref().map_or(0, |xrc| xrc.srq.0),
             domain: site.xrc.as_ref().map_or(0, |xrc| xrc.domain_name),
             token: self.token,
+            mtu: self.id.route().map_or(0, |route| route.mtu() as u16),
             ..Greeting::default()
         }
     }

@@ -72,9 +72,15 @@ impl Manager {
 
     /// Starts again with a fresh id, within the same deadline.
     fn redial(&mut self, slot: Slot) -> Result<()> {
-        let id = self.dialling_id(&self.connections[slot].address)?;
-        self.replace_id(slot, id);
-        self.connections[slot].seat = None;
+        let connection = &self.connections[slot];
+        if matches!(connection.role, Role::Call | Role::Trunk) {
+            let id = self.initiator_beside(&connection.id, &connection.address)?;
+            self.replace_id(slot, id);
+        } else {
+            let id = self.dialling_id(&connection.address)?;
+            self.replace_id(slot, id);
+            self.connections[slot].seat = None;
+        }
         self.resolve_address(slot)
     }
 
@@ -94,6 +100,20 @@ impl Manager {
             self.connections[slot].seat = Some(site.take_seat()?);
         }
         let connection = &mut self.connections[slot];
+        let (port, device) = (
+            connection.id.device_port(),
+            connection.id.device().map_err(failed)?,
+        );
+        let state = device.port(port).map_err(failed)?;
+        // A cached route may be older than the port's MTU.
+        connection.mtu_max = connection.mtu_max.min(state.mtu);
+        if !state.active {
+            let message = format!(
+                "port {port} of {} has no link; check its cable, and on InfiniBand the subnet manager",
+                device.name()
+            );
+            return Err(Error::new(ErrorKind::Unreachable, message));
+        }
         connection.stage = Stage::AwaitingRoute(self.now + ROUTE_JITTER.mul_f64(fastrand::f64()));
         Ok(())
     }
@@ -125,7 +145,13 @@ impl Manager {
         });
         let may_ask = matches!(connection.stage, Stage::AwaitingRoute(from) if from <= self.now);
         let query = match self.routes.look_up(key, self.now, may_ask) {
-            Lookup::Known(route) if id.reuse_route(&route).is_ok() => None,
+            Lookup::Known(route)
+                if id
+                    .reuse_route(&route.with_mtu_at_most(connection.mtu_max))
+                    .is_ok() =>
+            {
+                None
+            }
             Lookup::Known(_) => {
                 self.routes.forget(&key);
                 return Ok(false);
@@ -146,6 +172,14 @@ impl Manager {
         let stage = std::mem::replace(&mut connection.stage, Stage::Connecting);
         if let (Stage::ResolvingRoute(Some(query)), Some(route)) = (stage, connection.id.route()) {
             query.answer(route, self.now);
+        }
+        if connection
+            .id
+            .route()
+            .is_some_and(|route| route.mtu() > connection.mtu_max.max(256))
+        {
+            // Only a route from the cache can be changed, and only on a fresh id.
+            return self.redial(slot);
         }
         let mut config = site.qp_config(&connection.address.options);
         let (purpose, door) = match connection.role {
@@ -211,6 +245,10 @@ impl Manager {
         let (kind, reason) = match Refusal::parse(data).filter(|_| why == Rejection::Refused) {
             Some(Refusal::Redirect(port)) if connection.is_unfinished_dial() && !is_redirected => {
                 connection.remote.set_port(port);
+                return self.redial(slot);
+            }
+            Some(Refusal::Mtu(bytes)) if u32::from(bytes) < connection.mtu_max => {
+                connection.mtu_max = bytes.into();
                 return self.redial(slot);
             }
             Some(Refusal::Calling) if is_knock => {

@@ -4,6 +4,7 @@
 //! failed, the device says when it has taken its last receive, the fabric empties the CQ and
 //! releases the slot, and only then is the QP destroyed.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use verbus_verbs::AsyncEvent;
@@ -44,7 +45,9 @@ impl Manager {
         };
         if connection.is_handed_over {
             // Disconnecting fails the QP too, but only on a connection that got far enough.
-            let _ = connection.id.disconnect();
+            if !connection.is_unplugged() {
+                let _ = connection.id.disconnect();
+            }
             let _ = connection.id.qp().map(|qp| qp.fail());
             connection.stage = Stage::Ending(error.clone());
             connection.deadline = Some(self.now + LAST_RECEIVE_WAIT);
@@ -94,7 +97,13 @@ impl Manager {
     }
 
     pub(super) fn release(&mut self, slot: Slot, wire: Option<Wire>) {
-        let seat = self.connections[slot].seat.take();
+        let connection = &mut self.connections[slot];
+        let is_retiring =
+            |site: &Arc<Site>| self.retiring.iter().any(|other| other.index == site.index);
+        if connection.is_unplugged() && !connection.site().is_some_and(is_retiring) {
+            return self.parked.push((slot, wire));
+        }
+        let seat = connection.seat.take();
         self.remove(slot);
         if let Some((site, buffers)) = wire
             .map(Wire::destroy)
@@ -103,6 +112,13 @@ impl Manager {
             self.letters.send(Letter::Buffers(site, buffers));
         }
         drop(seat);
+    }
+
+    /// Releases the parked connections whose port is back, or gone for good.
+    fn unpark(&mut self) {
+        for (slot, wire) in std::mem::take(&mut self.parked) {
+            self.release(slot, wire);
+        }
     }
 
     pub(super) fn remove(&mut self, slot: Slot) {
@@ -150,7 +166,10 @@ impl Manager {
                     &error,
                 );
             }
-            AsyncEvent::PortUp(_) | AsyncEvent::PortChanged(_) => self.routes.forget_all(),
+            AsyncEvent::PortUp(_) | AsyncEvent::PortChanged(_) => {
+                self.routes.forget_all();
+                self.unpark();
+            }
             AsyncEvent::DeviceFailed => self.lose_device(name),
         }
     }
@@ -175,5 +194,6 @@ impl Manager {
             );
             self.retiring.push(failed);
         }
+        self.unpark();
     }
 }

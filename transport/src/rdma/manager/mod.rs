@@ -44,6 +44,8 @@ pub(super) struct Manager {
     xrc_listeners: Vec<Id>,
     /// Failed sites that still have connections.
     retiring: Vec<Arc<Site>>,
+    /// Released connections whose peers are told once their port has a link again.
+    parked: Vec<(Slot, Option<Wire>)>,
     generation: u8,
     /// When this turn began.
     now: Instant,
@@ -69,6 +71,7 @@ impl Manager {
             slots: HashMap::new(),
             xrc_listeners: Vec::new(),
             retiring: Vec::new(),
+            parked: Vec::new(),
             generation: 0,
             now: Instant::now(),
             is_watching: false,
@@ -172,6 +175,7 @@ impl Manager {
             token: 0,
             trunk: None,
             route: None,
+            mtu_max: u32::MAX,
             is_handed_over: false,
             bulk_pools: 0,
         }))

@@ -99,6 +99,12 @@ impl Manager {
             .map(drop)
     }
 
+    /// An id for a call or a trunk, from the same address as `other`.
+    pub(super) fn initiator_beside(&self, other: &Id, address: &Address) -> Result<Id> {
+        let local = address.for_cm(beside(other)?, PortSpace::Ib);
+        Id::bound(&self.channel, QpKind::XrcSend, local).map_err(failed)
+    }
+
     /// Dials the port that a request's greeting names, on the host that it came from.
     fn dial_back(
         &mut self,
@@ -113,12 +119,12 @@ impl Manager {
             .ok_or_else(|| lost("the request has no address"))?;
         remote.set_port(greeting.port);
         let seat = site.take_seat()?;
-        let local = address.for_cm(beside(request)?, PortSpace::Ib);
-        let id = Id::bound(&self.channel, QpKind::XrcSend, local).map_err(failed)?;
+        let id = self.initiator_beside(request, &address)?;
         let slot = self.add(id, role, ticket, address, remote)?;
         let connection = &mut self.connections[slot];
         (connection.seat, connection.peer, connection.token) =
             (Some(seat), *greeting, greeting.token);
+        connection.mtu_max = greeting.mtu.into();
         self.resolve_address(slot)
             .inspect_err(|_| self.remove(slot))?;
         Ok(slot)

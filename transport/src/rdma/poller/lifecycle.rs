@@ -148,13 +148,12 @@ impl Engine {
             return;
         };
         link.enter(Phase::Closed);
+        let error = Error::new(ErrorKind::Closed, "the link was closed");
         if link.has_ended {
-            self.release_slot(slot);
+            // Not at once: frames from this round's poll may still be released.
+            self.begin_ending(slot, error);
         } else {
-            self.orders.send(Order::End(
-                slot,
-                Error::new(ErrorKind::Closed, "the link was closed"),
-            ));
+            self.orders.send(Order::End(slot, error));
         }
     }
 
