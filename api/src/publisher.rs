@@ -57,13 +57,13 @@ impl Publisher {
     }
 
     /// Sends a copy of `bytes`, from 0 bytes to `?max_message=` (16 MiB). Never waits.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, bytes: &[u8]) -> Result<(), SendError> {
         self.stream.send(self.topic, bytes)
     }
 
     /// Like [`Publisher::send`], but waits for room for up to `timeout`.
-    #[inline]
+    #[inline(always)]
     pub fn send_timeout(&mut self, bytes: &[u8], timeout: Duration) -> Result<(), SendError> {
         match self.send(bytes) {
             Err(SendError::BackPressured) => self.retry(timeout, |publisher| publisher.send(bytes)),

@@ -5,7 +5,6 @@
 pub mod address;
 pub mod clock;
 pub mod control;
-mod copy;
 pub mod counters;
 pub mod datagram;
 pub mod devices;

@@ -104,8 +104,24 @@ impl Stream {
     }
 
     /// Sends a copy of `bytes`.
-    #[inline]
+    #[inline(always)]
     pub fn send(&self, topic: u32, bytes: &[u8]) -> Result<(), SendError> {
+        if self.outlet.try_borrow_mut().is_ok()
+            // SAFETY: nobody has it, and nothing that runs here can reach the cell. Holding the
+            // guard instead would cost every message two stores.
+            && let Outlet::Shm(outlet) = unsafe { &mut *self.outlet.as_ptr() }
+            && bytes.len() <= self.len_max
+            && outlet.send_small(topic, bytes)
+        {
+            outlet.wake_sleepers();
+            self.listed.count_sent(bytes.len());
+            return Ok(());
+        }
+        self.send_any(topic, bytes)
+    }
+
+    #[inline(never)]
+    fn send_any(&self, topic: u32, bytes: &[u8]) -> Result<(), SendError> {
         SendError::check_len(bytes.len(), self.len_max)?;
         match &mut *self.outlet()? {
             Outlet::Shm(outlet) => {
@@ -114,7 +130,7 @@ impl Stream {
                 };
                 // SAFETY: the claim was made just now, and the outlet is borrowed throughout.
                 unsafe {
-                    crate::copy::bytes(claim.body(), bytes);
+                    claim.body().copy_from_slice(bytes);
                     outlet.commit(claim, topic);
                 }
             }

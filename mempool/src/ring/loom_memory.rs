@@ -75,6 +75,8 @@ impl Memory {
         &self.words[position as usize / 8 % self.words.len()].value
     }
 
+    pub(super) fn prefetch_for_writing(&self, _: u64) {}
+
     pub(super) unsafe fn in_ring(&self, position: u64, len: usize) -> Bytes {
         let staging = Vec::leak(vec![0; len]);
         Bytes {

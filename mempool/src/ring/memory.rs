@@ -235,6 +235,18 @@ impl Memory {
         }
     }
 
+    /// Starts taking the line at `position` from the readers that cached it on the last lap.
+    #[inline(always)]
+    pub(super) fn prefetch_for_writing(&self, position: u64) {
+        let _line = self.word(position).as_ptr();
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a hint, which changes nothing that a program can see. The intrinsic would emit
+        // a read prefetch unless the whole build were for a newer processor.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, preserves_flags, readonly));
+        }
+    }
+
     /// `len` bytes of the ring from `position`.
     ///
     /// # Safety

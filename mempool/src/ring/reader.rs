@@ -98,6 +98,38 @@ impl Reader {
         self.peek().is_some() || (self.memory.geometry().lossy && self.is_overtaken())
     }
 
+    /// Hands ordinary messages to `take`, as topic id and body, until it returns false or the next
+    /// record needs [`Reader::read`]. The one that `take` turns down stays unread.
+    #[inline(always)]
+    pub fn read_messages(&mut self, mut take: impl FnMut(u32, &[u8]) -> bool) {
+        let (mut position, geometry) = (self.position, *self.memory.geometry());
+        while position < self.publish_at {
+            let header = Header(self.memory.word(position).load(Relaxed));
+            let expected = Header::new(Kind::MESSAGE, 0, 0).0 | geometry.lap(position);
+            if header.0 & (0xff << 24) & !MORE != expected
+                || header.body_len() >= self.quick_len_end
+            {
+                break;
+            }
+            // As in `peek`.
+            fence(Acquire);
+            // SAFETY: as in `read`.
+            let body = unsafe {
+                self.memory
+                    .in_ring(position + 8, header.body_len())
+                    .borrow()
+            };
+            let next = after(position, header);
+            // Moved first, so that a message whose handler panics is not delivered again.
+            self.position = next;
+            if !take(header.tag(), body) {
+                self.position = position;
+                break;
+            }
+            position = next;
+        }
+    }
+
     /// Reads the next record. It stays valid until the reader is next used.
     #[inline]
     pub fn read(&mut self) -> Result<Read<'_>, Malformed> {
@@ -117,29 +149,12 @@ impl Reader {
                 .in_ring(self.position + 8, header.body_len())
                 .borrow()
         };
-        self.advance(header);
+        self.position = after(self.position, header);
         Ok(Read::Record(Record {
             kind: header.kind(),
             tag: header.tag(),
             body,
         }))
-    }
-
-    #[inline]
-    fn advance(&mut self, header: Header) {
-        // A branch, not arithmetic: the next line's address must not wait for this line's
-        // contents, or cache misses queue up one behind another.
-        if header.0 & MORE == 0 && span(header) <= LINE && self.position.is_multiple_of(LINE) {
-            self.position += LINE;
-        } else {
-            compiler_fence(SeqCst);
-            let end = self.position + span(header);
-            self.position = if header.0 & MORE == 0 {
-                line_up(end)
-            } else {
-                end
-            };
-        }
     }
 
     fn read_slowly(&mut self, header: Option<Header>) -> Result<Read<'_>, Malformed> {
@@ -154,7 +169,7 @@ impl Reader {
         let (Some(header), Some((kind, len, bytes))) = (header, found?) else {
             return Ok(Read::Empty);
         };
-        self.advance(header);
+        self.position = after(self.position, header);
         if header.kind() == Kind::LARGE {
             // The writer may be waiting for this very body.
             self.publish_at = 0;
@@ -257,6 +272,23 @@ impl Reader {
         compiler_fence(SeqCst);
         let asleep = self.memory.control(Control::WriterAsleep);
         asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0
+    }
+}
+
+/// Where the record after this one starts.
+#[inline(always)]
+fn after(position: u64, header: Header) -> u64 {
+    // A branch, not arithmetic: the next line's address must not wait for this line's contents,
+    // or cache misses queue up one behind another.
+    if header.0 & MORE == 0 && position % LINE + span(header) <= LINE {
+        return line_up(position + 1);
+    }
+    compiler_fence(SeqCst);
+    let end = position + span(header);
+    if header.0 & MORE == 0 {
+        line_up(end)
+    } else {
+        end
     }
 }
 

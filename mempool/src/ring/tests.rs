@@ -29,6 +29,16 @@ fn random_traffic(seed: u64, lossy: bool) -> u64 {
     // Both lap tags, so that stale payload would pass for a header.
     let filler = |sequence: u64| [0x41, 0x81, 0x42][sequence as usize % 3];
     let mut read = |reader: &mut Reader, next: &mut u64, lens: &[usize]| {
+        let first = *next;
+        reader.read_messages(|tag, body| {
+            assert!(
+                tag == *next as u32 && body == vec![filler(*next); lens[*next as usize]],
+                "seed {seed}"
+            );
+            let takes = *next < first + first % 3;
+            *next += u64::from(takes);
+            takes
+        });
         match reader.read().unwrap() {
             Read::Record(record) if record.kind == Kind::POSITION => {
                 let position = u64::from_le_bytes(record.body.try_into().unwrap());
@@ -57,6 +67,17 @@ fn random_traffic(seed: u64, lossy: bool) -> u64 {
                 writer
                     .claim(len)
                     .inspect(|claim| unsafe { claim.body() }.fill(filler(turn as u64)));
+            }
+            2..30
+                if len < 100
+                    && writer.write_small(
+                        Kind::MESSAGE,
+                        sequence as u32,
+                        &[],
+                        &vec![filler(sequence); len],
+                    ) =>
+            {
+                lens.push(len)
             }
             _ if writer.write(Kind::MESSAGE, sequence as u32, len, |b| {
                 b.fill(filler(sequence))

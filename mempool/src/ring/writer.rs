@@ -9,13 +9,19 @@ use super::arena::Arena;
 use super::layout::{Control, DESCRIPTOR_LEN, LINE, MORE, READERS_MAX, SLACK, Shared, line_up};
 use super::memory::{Bytes, Memory, fence};
 
+/// The longest body that shares one line with its header.
+const SMALL_LEN_MAX: usize = LINE as usize - 8;
+
+/// How far ahead the writer asks for lines, so that its stores find them in its cache.
+const PREFETCH: u64 = 16 * LINE;
+
 /// The frame that a batch is filling.
 #[derive(Debug, Clone, Copy)]
 struct OpenFrame {
     start: u64,
     /// Stored last, when the frame is complete.
     first: u64,
-    last_position: u64,
+    /// Where its latest record starts.
     last: u64,
 }
 
@@ -98,6 +104,31 @@ impl Writer {
         true
     }
 
+    /// Writes a record that fits one line, whose body is `head` then `tail`. Returns false, and
+    /// leaves it to [`Writer::claim`], if it is longer or anything else needs attention.
+    ///
+    /// Stores wait in order behind the ring's cache misses, so how few a message takes decides
+    /// how many misses overlap. That, not arithmetic, is why this way exists.
+    #[inline(always)]
+    pub fn write_small(&mut self, kind: Kind, tag: u32, head: &[u8], tail: &[u8]) -> bool {
+        let (start, len) = (self.position, head.len() + tail.len());
+        if len > SMALL_LEN_MAX || start + LINE > self.limit {
+            return false;
+        }
+        // SAFETY: within a line, and before the limit, so no borrowing reader is there.
+        let body = unsafe {
+            let body = self.memory.in_ring(start + 8, len);
+            let (first, second) = body.borrow_mut().split_at_mut(head.len());
+            first.copy_from_slice(head);
+            copy_small(second, tail);
+            body
+        };
+        body.written();
+        self.memory.prefetch_for_writing(start + PREFETCH);
+        self.commit_in_ring(kind, tag, len);
+        true
+    }
+
     /// Finds room for a body of `len` bytes. `None` if readers are in the way, or the arena could
     /// never hold it.
     #[inline]
@@ -113,7 +144,7 @@ impl Writer {
     fn claim_in_ring(&mut self, len: usize) -> Claim {
         let end = self.position + footprint(len) as u64;
         // Noted now, because even an abandoned claim may have been written to.
-        if footprint(len) as u64 > LINE || self.batching {
+        if len > SMALL_LEN_MAX || self.batching {
             self.dirty_until = self
                 .dirty_until
                 .max(end + self.memory.geometry().ring as u64);
@@ -210,12 +241,17 @@ impl Writer {
     #[inline]
     pub unsafe fn commit(&mut self, claim: Claim, kind: Kind, tag: u32) {
         claim.body.written();
-        self.sequence = self.sequence.wrapping_add(u64::from(kind == Kind::MESSAGE));
-        if let Some(offset) = claim.arena_offset {
-            return self.commit_large(offset, claim.len, kind, tag);
+        match claim.arena_offset {
+            None => self.commit_in_ring(kind, tag, claim.len),
+            Some(offset) => self.commit_large(offset, claim.len, kind, tag),
         }
-        let (start, end) = (self.position, self.position + footprint(claim.len) as u64);
-        let header = Header::new(kind, tag, claim.len).0 | self.memory.geometry().lap(start);
+    }
+
+    #[inline(always)]
+    fn commit_in_ring(&mut self, kind: Kind, tag: u32, len: usize) {
+        let (start, end) = (self.position, self.position + footprint(len) as u64);
+        let header = Header::new(kind, tag, len).0 | self.memory.geometry().lap(start);
+        self.count(kind);
         if self.batching {
             self.add_to_frame(header, end);
         } else {
@@ -223,32 +259,38 @@ impl Writer {
         }
     }
 
+    #[inline(always)]
+    fn count(&mut self, kind: Kind) {
+        if kind == Kind::MESSAGE {
+            self.sequence = self.sequence.wrapping_add(1);
+        }
+    }
+
     #[cold]
     fn commit_large(&mut self, offset: usize, len: usize, kind: Kind, tag: u32) {
+        self.count(kind);
         let descriptor =
             [offset as u64, len as u64 | u64::from(kind.0) << 32].map(u64::to_le_bytes);
         self.write_line(Kind::LARGE, tag, descriptor.as_flattened());
         self.arena.occupy(offset, len, self.position);
     }
 
-    #[inline]
+    #[inline(always)]
     fn add_to_frame(&mut self, header: u64, end: u64) {
         let position = std::mem::replace(&mut self.position, end);
         if let Some(frame) = &mut self.frame {
             self.memory.word(position).store(header | MORE, Relaxed);
-            (frame.last_position, frame.last) = (position, header);
+            frame.last = position;
         } else {
-            let (start, first) = (position, header);
             self.frame = Some(OpenFrame {
-                start,
-                first,
-                last_position: start,
-                last: header,
+                start: position,
+                first: header,
+                last: position,
             });
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn publish(&mut self, start: u64, header: u64, end: u64) {
         let next = line_up(end);
         if next < self.dirty_until {
@@ -270,15 +312,18 @@ impl Writer {
         let Some(OpenFrame {
             start,
             mut first,
-            last_position,
             last,
         }) = self.frame.take()
         else {
             return;
         };
-        if last_position != start {
-            self.memory.word(last_position).store(last, Relaxed);
+        if last != start {
+            let header = self.memory.word(last);
+            header.store(header.load(Relaxed) & !MORE, Relaxed);
             first |= MORE;
+            self.dirty_until = self
+                .dirty_until
+                .max(self.position + self.memory.geometry().ring as u64);
         }
         self.publish(start, first, self.position);
     }
@@ -427,6 +472,27 @@ impl Claim {
     pub unsafe fn body_ref<'a>(&self) -> &'a [u8] {
         // SAFETY: only the holder of the claim writes this range.
         unsafe { self.body.borrow() }
+    }
+}
+
+/// Copies up to a line in two overlapping moves, where a call to `memcpy` would cost as much as
+/// the rest of a send.
+#[inline(always)]
+fn copy_small(to: &mut [u8], from: &[u8]) {
+    #[inline(always)]
+    fn both_ends<const N: usize>(to: &mut [u8], from: &[u8]) {
+        let last = from.len() - N;
+        to[..N].copy_from_slice(&from[..N]);
+        to[last..][..N].copy_from_slice(&from[last..][..N]);
+    }
+    match from.len() {
+        33.. => both_ends::<32>(to, from),
+        16.. => both_ends::<16>(to, from),
+        8.. => both_ends::<8>(to, from),
+        4.. => both_ends::<4>(to, from),
+        2.. => both_ends::<2>(to, from),
+        1 => both_ends::<1>(to, from),
+        0 => {}
     }
 }
 

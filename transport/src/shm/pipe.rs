@@ -38,15 +38,20 @@ pub(crate) struct ShmSender {
 impl ShmSender {
     #[inline]
     pub fn send(&mut self, kind: Kind, tag: u32, id: u64, bytes: &[u8]) -> bool {
-        let is_sent = self.writer.write(kind, tag, 8 + bytes.len(), |body| {
-            let (head, tail) = body.split_at_mut(8);
-            head.copy_from_slice(&id.to_le_bytes());
-            crate::copy::bytes(tail, bytes);
-        });
+        let is_sent = self.writer.write_small(kind, tag, &id.to_le_bytes(), bytes)
+            || self.write_any(kind, tag, id, bytes);
         if self.writer.has_sleepers() && self.writer.memory().take_sleepers().count() > 0 {
             self.peer.wake();
         }
         is_sent
+    }
+
+    #[inline(never)]
+    fn write_any(&mut self, kind: Kind, tag: u32, id: u64, bytes: &[u8]) -> bool {
+        self.writer.write(kind, tag, 8 + bytes.len(), |body| {
+            body[..8].copy_from_slice(&id.to_le_bytes());
+            body[8..].copy_from_slice(bytes);
+        })
     }
 
     pub fn has_room(&mut self, len: usize) -> bool {

@@ -139,6 +139,14 @@ impl ShmPublisher {
         Some(id)
     }
 
+    /// Sends a small message if nothing else needs attention, and returns whether it did.
+    /// [`ShmPublisher::wake_sleepers`] comes next.
+    #[inline(always)]
+    pub fn send_small(&mut self, topic: u32, bytes: &[u8]) -> bool {
+        !self.roster.has_changed.load(Ordering::Relaxed)
+            && self.writer.write_small(Kind::MESSAGE, topic, &[], bytes)
+    }
+
     #[inline]
     pub fn claim(&mut self, len: usize) -> Option<Claim> {
         if self.roster.has_changed.load(Ordering::Relaxed) {
@@ -186,8 +194,8 @@ impl ShmPublisher {
         is_sent
     }
 
-    #[inline]
-    fn wake_sleepers(&mut self) {
+    #[inline(always)]
+    pub fn wake_sleepers(&mut self) {
         if self.writer.has_sleepers() {
             self.wake_each_sleeper();
         }

@@ -7,7 +7,7 @@ use std::time::Instant;
 use verbus_mempool::ring::{Memory, Read, Reader};
 use verbus_proto::handshake::{Answer, Hello, Purpose};
 use verbus_proto::inbound::{Delivery, Inbound};
-use verbus_proto::record::{self, Kind, Malformed};
+use verbus_proto::record::{self, Kind, Malformed, Record};
 use verbus_proto::topic::Filter;
 
 use super::finder::{Finding, Visitor, find};
@@ -26,8 +26,8 @@ use crate::wakeup::Wakeup;
 /// The most streams that wait for a subscriber to poll. Each holds a ring.
 const ARRIVALS_MAX: usize = 256;
 
-/// A poll passes over at most this many unwanted messages of one stream.
-const UNWANTED_MAX: usize = 4096;
+/// Bounds a poll of a stream that has much to read and nothing wanted.
+const STEPS_MAX: usize = 256;
 
 /// One publisher's ring.
 struct Source {
@@ -148,78 +148,101 @@ impl Source {
         reception: &mut Reception,
         deliver: &mut impl FnMut(StreamId, Delivery<'_>),
     ) -> usize {
-        let (mut items, mut messages, mut bytes_read, mut unwanted) = (0, 0, 0, 0);
-        while items < limit {
-            let rare = match &mut self.reader {
-                Some(reader) => {
-                    if reader.must_publish() && reader.publish(self.inbound.next) {
-                        self.writer.wake();
-                    }
-                    match reader.read() {
-                        Ok(Read::Record(record)) if record.kind == Kind::MESSAGE => {
-                            if self.inbound.bindings.wanted(record.tag).is_none()
-                                && !self.inbound.bindings.knows(record.tag)
-                            {
-                                read_topics(&self.memory, &mut self.topics_read, &mut self.inbound);
-                            }
-                            let sequence = self.inbound.next;
-                            self.inbound.next = sequence.wrapping_add(1);
-                            if let Some(topic) = self.inbound.bindings.wanted(record.tag) {
-                                (items, messages, bytes_read) =
-                                    (items + 1, messages + 1, bytes_read + record.body.len());
-                                deliver(
-                                    self.id,
-                                    Delivery::Message {
-                                        topic,
-                                        sequence,
-                                        bytes: record.body,
-                                    },
-                                );
-                                continue;
-                            }
-                            if self.inbound.bindings.knows(record.tag) {
-                                unwanted += 1;
-                                if unwanted == UNWANTED_MAX {
-                                    break;
-                                }
-                                continue;
-                            }
-                            Rare::Malformed(Malformed("a message on a topic that it never named"))
+        let (mut items, mut passed_over) = (0, 0);
+        loop {
+            if let Some(reader) = &mut self.reader {
+                let (Inbound { bindings, next, .. }, id) = (&mut self.inbound, self.id);
+                let (before, mut sequence, mut bytes_read) = (items, *next, 0);
+                reader.read_messages(
+                    #[inline(always)]
+                    |tag, bytes| {
+                        let topic = bindings.wanted(tag);
+                        if items == limit || (topic.is_none() && !bindings.knows(tag)) {
+                            return false;
                         }
-                        Ok(Read::Empty) => {
-                            if reader.publish(self.inbound.next) {
-                                self.writer.wake();
-                            }
-                            if !self.gone.get() {
-                                break;
-                            }
-                            Rare::HungUp
+                        *next = sequence.wrapping_add(1);
+                        if let Some(topic) = topic {
+                            (items, bytes_read) = (items + 1, bytes_read + bytes.len());
+                            deliver(
+                                id,
+                                Delivery::Message {
+                                    topic,
+                                    sequence,
+                                    bytes,
+                                },
+                            );
                         }
-                        other => Rare::from(other),
-                    }
+                        sequence = sequence.wrapping_add(1);
+                        true
+                    },
+                );
+                if items > before {
+                    reception.listed.count_received(items - before, bytes_read);
                 }
-                None if self.gone.get() || self.memory.has_admitted(self.slot) => Rare::Admission,
-                None => break,
-            };
-            if let Some(delivery) = self.handle(rare) {
-                deliver(self.id, reception.note(self.id, delivery));
-                items += 1;
+                let is_dry = items < limit && !reader.is_ready();
+                if (is_dry || reader.must_publish()) && reader.publish(sequence) {
+                    self.writer.wake();
+                }
+                if is_dry && !self.gone.get() {
+                    return items;
+                }
             }
-            unwanted += 1;
-            if self.is_finished || unwanted >= UNWANTED_MAX {
-                break;
+            if items == limit || passed_over == STEPS_MAX || !self.is_ready() {
+                return items;
             }
-        }
-        if messages > 0 {
-            reception.listed.count_received(messages, bytes_read);
-            // A caller that has had its fill may not be back for a while.
-            if let Some(reader) = self.reader.as_mut().filter(|reader| reader.must_publish())
-                && reader.publish(self.inbound.next)
-            {
-                self.writer.wake();
+            match self.step(reception, deliver) {
+                true => items += 1,
+                false => passed_over += 1,
+            }
+            if self.is_finished {
+                return items;
             }
         }
-        items
+    }
+
+    /// Takes one record of any kind, or the lack of one, and returns whether it delivered an item.
+    #[inline(never)]
+    fn step(
+        &mut self,
+        reception: &mut Reception,
+        deliver: &mut impl FnMut(StreamId, Delivery<'_>),
+    ) -> bool {
+        let rare = match self.reader.as_mut().map(Reader::read) {
+            Some(Ok(Read::Record(Record {
+                kind: Kind::MESSAGE,
+                tag,
+                body: bytes,
+            }))) => {
+                if !self.inbound.bindings.knows(tag) {
+                    read_topics(&self.memory, &mut self.topics_read, &mut self.inbound);
+                }
+                let sequence = self.inbound.next;
+                self.inbound.next = sequence.wrapping_add(1);
+                if let Some(topic) = self.inbound.bindings.wanted(tag) {
+                    reception.listed.count_received(1, bytes.len());
+                    deliver(
+                        self.id,
+                        Delivery::Message {
+                            topic,
+                            sequence,
+                            bytes,
+                        },
+                    );
+                    return true;
+                } else if self.inbound.bindings.knows(tag) {
+                    return false;
+                }
+                Rare::Malformed(Malformed("a message on a topic that it never named"))
+            }
+            Some(Ok(Read::Empty)) if !self.gone.get() => return false,
+            Some(Ok(Read::Empty)) => Rare::HungUp,
+            Some(other) => Rare::from(other),
+            None => Rare::Admission,
+        };
+        let delivery = self.handle(rare);
+        delivery
+            .map(|delivery| deliver(self.id, reception.note(self.id, delivery)))
+            .is_some()
     }
 
     #[cold]
