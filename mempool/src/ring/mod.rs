@@ -9,9 +9,11 @@
 //! copy, then check that the writer had not come round.
 
 mod arena;
+mod claim;
 mod layout;
 #[cfg(all(test, loom))]
 mod loom_tests;
+mod membership;
 #[cfg_attr(all(test, loom), path = "loom_memory.rs")]
 mod memory;
 mod reader;
@@ -19,7 +21,8 @@ mod reader;
 mod tests;
 mod writer;
 
+pub use claim::Claim;
 pub use layout::{Geometry, LAYOUT_VERSION, READERS_MAX};
 pub use memory::Memory;
 pub use reader::{Read, Reader};
-pub use writer::{Claim, Writer};
+pub use writer::Writer;

@@ -291,37 +291,3 @@ fn after(position: u64, header: Header) -> u64 {
         end
     }
 }
-
-/// What a reader can do before it is admitted, too.
-impl Memory {
-    /// Whether the writer has admitted `reader`.
-    pub fn has_admitted(&self, reader: usize) -> bool {
-        self.control(Control::Start(reader)).load(Relaxed) != 0
-    }
-
-    /// Asks the writer to wake `reader` after its next commit, or withdraws that. Returns whether
-    /// the request is news, in which case a commit under way may miss it.
-    pub fn request_wake(&self, reader: usize, on: bool) -> bool {
-        let (sleepers, bit) = (self.control(Control::Sleepers), 1 << (reader % READERS_MAX));
-        let before = if on {
-            sleepers.fetch_or(bit, SeqCst)
-        } else {
-            sleepers.fetch_and(!bit, SeqCst)
-        };
-        fence(SeqCst);
-        on && before & bit == 0
-    }
-
-    /// A copy of the topic table from `offset` on: whole records, unless the writer is faulty.
-    pub fn topics_from(&self, offset: usize) -> Vec<u8> {
-        let len = (self.shared(Shared::TopicsLen).load(Relaxed) as usize).saturating_sub(offset);
-        fence(Acquire);
-        let Some(bytes) = self.in_topics(offset, len) else {
-            return Vec::new();
-        };
-        let mut words = vec![0; len.div_ceil(8)];
-        // SAFETY: `self` is alive.
-        unsafe { bytes.copy_to(&mut words) };
-        words.into_iter().flat_map(u64::to_ne_bytes).collect()
-    }
-}

@@ -6,8 +6,9 @@ use std::sync::atomic::compiler_fence;
 use verbus_proto::record::{BODY_LEN_MAX, Header, Kind, footprint};
 
 use super::arena::Arena;
+use super::claim::{Claim, copy_small};
 use super::layout::{Control, DESCRIPTOR_LEN, LINE, MORE, READERS_MAX, SLACK, Shared, line_up};
-use super::memory::{Bytes, Memory, fence};
+use super::memory::{Memory, fence};
 
 /// The longest body that shares one line with its header.
 const SMALL_LEN_MAX: usize = LINE as usize - 8;
@@ -44,15 +45,6 @@ pub struct Writer {
     keeps_start: bool,
     overwritten: u64,
     next_checkpoint: u64,
-}
-
-/// Room for one record. Dropping it sends nothing.
-#[derive(Debug)]
-pub struct Claim {
-    body: Bytes,
-    len: usize,
-    /// Where the body is, if not in the ring.
-    arena_offset: Option<usize>,
 }
 
 impl Writer {
@@ -449,87 +441,5 @@ impl Writer {
     /// The ring.
     pub fn memory(&self) -> &Memory {
         &self.memory
-    }
-}
-
-impl Claim {
-    /// The body, to fill.
-    ///
-    /// # Safety
-    /// The claim is its writer's latest, that writer is alive and otherwise unused while the
-    /// result lives, and no earlier result is still in use.
-    #[inline]
-    pub unsafe fn body<'a>(&self) -> &'a mut [u8] {
-        // SAFETY: the writer has checked that no borrowing reader is in this range.
-        unsafe { self.body.borrow_mut() }
-    }
-
-    /// The same, to read.
-    ///
-    /// # Safety
-    /// As for [`Claim::body`], but earlier results of this method may be in use.
-    #[inline]
-    pub unsafe fn body_ref<'a>(&self) -> &'a [u8] {
-        // SAFETY: only the holder of the claim writes this range.
-        unsafe { self.body.borrow() }
-    }
-}
-
-/// Copies up to a line in two overlapping moves, where a call to `memcpy` would cost as much as
-/// the rest of a send.
-#[inline(always)]
-fn copy_small(to: &mut [u8], from: &[u8]) {
-    #[inline(always)]
-    fn both_ends<const N: usize>(to: &mut [u8], from: &[u8]) {
-        let last = from.len() - N;
-        to[..N].copy_from_slice(&from[..N]);
-        to[last..][..N].copy_from_slice(&from[last..][..N]);
-    }
-    match from.len() {
-        33.. => both_ends::<32>(to, from),
-        16.. => both_ends::<16>(to, from),
-        8.. => both_ends::<8>(to, from),
-        4.. => both_ends::<4>(to, from),
-        2.. => both_ends::<2>(to, from),
-        1 => both_ends::<1>(to, from),
-        0 => {}
-    }
-}
-
-/// What the writer's process does to a ring from any thread.
-impl Memory {
-    /// Readies a reader's slot for a newcomer, which then waits to be admitted.
-    pub fn reset_reader(&self, reader: usize) {
-        self.control(Control::Start(reader)).store(0, Relaxed);
-        self.control(Control::Cursor(reader)).store(0, Relaxed);
-    }
-
-    /// Admits `reader` at the first message, numbered `sequence`.
-    ///
-    /// # Safety
-    /// The writer has overwritten nothing, and overwrites nothing before it has been told with
-    /// [`Writer::follow_from_start`].
-    pub unsafe fn admit_at_start(&self, reader: usize, sequence: u64) {
-        self.admit(reader, 0, sequence);
-    }
-
-    fn admit(&self, reader: usize, position: u64, sequence: u64) {
-        self.control(Control::Sequence(reader))
-            .store(sequence, Relaxed);
-        self.control(Control::Start(reader))
-            .store(position + 1, Release);
-    }
-
-    /// The number of the next message that `reader` will read, as of its last report, if it
-    /// has been admitted.
-    pub fn reader_sequence(&self, reader: usize) -> Option<u64> {
-        let is_admitted = self.control(Control::Start(reader)).load(Acquire) != 0;
-        is_admitted.then(|| self.control(Control::Sequence(reader)).load(Relaxed))
-    }
-
-    /// The readers that asked to be woken, who must ask again.
-    pub fn take_sleepers(&self) -> impl Iterator<Item = usize> + use<> {
-        let sleepers = self.control(Control::Sleepers).swap(0, SeqCst);
-        (0..READERS_MAX).filter(move |reader| sleepers >> reader & 1 == 1)
     }
 }

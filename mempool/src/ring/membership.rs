@@ -1,0 +1,78 @@
+//! Admitting readers and waking them: what needs no `Writer` or `Reader` in hand.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+
+use super::layout::{Control, READERS_MAX, Shared};
+use super::memory::{Memory, fence};
+
+/// What the writer's process does to a ring from any thread.
+impl Memory {
+    /// Readies a reader's slot for a newcomer, which then waits to be admitted.
+    pub fn reset_reader(&self, reader: usize) {
+        self.control(Control::Start(reader)).store(0, Relaxed);
+        self.control(Control::Cursor(reader)).store(0, Relaxed);
+    }
+
+    /// Admits `reader` at the first message, numbered `sequence`.
+    ///
+    /// # Safety
+    /// The writer has overwritten nothing, and overwrites nothing before it has been told with
+    /// [`Writer::follow_from_start`].
+    pub unsafe fn admit_at_start(&self, reader: usize, sequence: u64) {
+        self.admit(reader, 0, sequence);
+    }
+
+    pub(super) fn admit(&self, reader: usize, position: u64, sequence: u64) {
+        self.control(Control::Sequence(reader))
+            .store(sequence, Relaxed);
+        self.control(Control::Start(reader))
+            .store(position + 1, Release);
+    }
+
+    /// The number of the next message that `reader` will read, as of its last report, if it
+    /// has been admitted.
+    pub fn reader_sequence(&self, reader: usize) -> Option<u64> {
+        let is_admitted = self.control(Control::Start(reader)).load(Acquire) != 0;
+        is_admitted.then(|| self.control(Control::Sequence(reader)).load(Relaxed))
+    }
+
+    /// The readers that asked to be woken, who must ask again.
+    pub fn take_sleepers(&self) -> impl Iterator<Item = usize> + use<> {
+        let sleepers = self.control(Control::Sleepers).swap(0, SeqCst);
+        (0..READERS_MAX).filter(move |reader| sleepers >> reader & 1 == 1)
+    }
+}
+
+/// What a reader can do before it is admitted, too.
+impl Memory {
+    /// Whether the writer has admitted `reader`.
+    pub fn has_admitted(&self, reader: usize) -> bool {
+        self.control(Control::Start(reader)).load(Relaxed) != 0
+    }
+
+    /// Asks the writer to wake `reader` after its next commit, or withdraws that. Returns whether
+    /// the request is news, in which case a commit under way may miss it.
+    pub fn request_wake(&self, reader: usize, on: bool) -> bool {
+        let (sleepers, bit) = (self.control(Control::Sleepers), 1 << (reader % READERS_MAX));
+        let before = if on {
+            sleepers.fetch_or(bit, SeqCst)
+        } else {
+            sleepers.fetch_and(!bit, SeqCst)
+        };
+        fence(SeqCst);
+        on && before & bit == 0
+    }
+
+    /// A copy of the topic table from `offset` on: whole records, unless the writer is faulty.
+    pub fn topics_from(&self, offset: usize) -> Vec<u8> {
+        let len = (self.shared(Shared::TopicsLen).load(Relaxed) as usize).saturating_sub(offset);
+        fence(Acquire);
+        let Some(bytes) = self.in_topics(offset, len) else {
+            return Vec::new();
+        };
+        let mut words = vec![0; len.div_ceil(8)];
+        // SAFETY: `self` is alive.
+        unsafe { bytes.copy_to(&mut words) };
+        words.into_iter().flat_map(u64::to_ne_bytes).collect()
+    }
+}

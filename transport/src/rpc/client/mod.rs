@@ -1,0 +1,235 @@
+//! A client of one service, connected to each of its lanes.
+
+mod receiving;
+mod sending;
+mod waiting;
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Instant;
+
+use slab::Slab;
+use verbus_proto::pending::Pending;
+
+use super::pipe::{Arrival, LaneInfo, Receiver, Sender};
+use crate::clock::Occasionally;
+use crate::counters::Counter;
+use crate::error::{CallError, Error, ErrorKind};
+use crate::events::Role;
+use crate::net::NetDialler;
+use crate::reactor::Reactor;
+use crate::shm::ShmDialler;
+use crate::site::{Listed, Site};
+
+/// A reply's schema id and bytes, or why there is none.
+pub type Outcome<'a> = Result<(u32, &'a [u8]), CallError>;
+
+/// The same, copied out of its buffer.
+pub type KeptOutcome = Result<(u32, Vec<u8>), CallError>;
+
+/// Which lane a request goes to.
+#[derive(Debug, Clone, Copy)]
+pub enum Route {
+    /// Each connected lane in turn.
+    Any,
+    /// Lane number `key % lanes`.
+    Key(u64),
+}
+
+pub(crate) enum Dialler {
+    Shm(ShmDialler),
+    Net(Box<NetDialler>),
+}
+
+struct Lane {
+    sender: RefCell<Sender>,
+    receiver: Receiver,
+    info: LaneInfo,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    /// In `unsent`, for want of a connection.
+    Unsent,
+    /// On the connection with this key.
+    Sent(usize),
+    /// In `ended`, to be reported.
+    Ended,
+}
+
+struct InFlight {
+    deadline: Instant,
+    stage: Stage,
+}
+
+struct Unsent {
+    id: u64,
+    route: Route,
+    schema: u32,
+    bytes: Vec<u8>,
+}
+
+/// Sends requests and sees each to exactly one end.
+pub struct Client {
+    pending: Pending<InFlight>,
+    /// No deadline is earlier.
+    earliest: Option<Instant>,
+    connections: Slab<Lane>,
+    /// The live connection of each lane.
+    lanes: Vec<Option<usize>>,
+    turn: usize,
+    poll_turn: usize,
+    /// Requests made before their lane was connected.
+    unsent: VecDeque<Unsent>,
+    /// Failures and kept replies that the application has yet to hear of.
+    ended: VecDeque<(u64, KeptOutcome)>,
+    /// The last request that was refused for want of room.
+    refused: Option<(Route, usize)>,
+    /// A wait has reported room for it, so it is forgotten at the next poll, retried or not.
+    has_told_of_room: Cell<bool>,
+    /// Why there is no connection, if that is known.
+    failure: Option<Error>,
+    clock: Occasionally,
+    /// A wait may have ended at a deadline, so the next poll must look at the clock.
+    has_waited: Cell<bool>,
+    has_lost_a_lane: bool,
+    len_max: usize,
+    listed: Listed,
+    dialler: Dialler,
+    reactor: Rc<Reactor>,
+}
+
+impl Client {
+    pub(crate) fn new(
+        reactor: &Rc<Reactor>,
+        site: &Arc<Site>,
+        service: &str,
+        dialler: Dialler,
+    ) -> Self {
+        Self {
+            pending: Pending::new(site.address.options.in_flight, 0),
+            earliest: None,
+            connections: Slab::new(),
+            lanes: Vec::new(),
+            turn: 0,
+            poll_turn: 0,
+            unsent: VecDeque::new(),
+            ended: VecDeque::new(),
+            refused: None,
+            has_told_of_room: Cell::new(false),
+            failure: None,
+            clock: Occasionally::default(),
+            has_waited: Cell::new(false),
+            has_lost_a_lane: false,
+            len_max: site.address.options.max_message,
+            listed: site.endpoint(Role::Client, service.into()),
+            dialler,
+            reactor: Rc::clone(reactor),
+        }
+    }
+
+    /// Forgets a request, and returns whether it had yet to end.
+    pub fn cancel(&mut self, id: u64) -> bool {
+        let Some(request) = self.pending.remove(id) else {
+            return false;
+        };
+        match request.stage {
+            Stage::Unsent => self.unsent.retain(|unsent| unsent.id != id),
+            Stage::Ended => self.ended.retain(|(ended, _)| *ended != id),
+            Stage::Sent(_) => {}
+        }
+        true
+    }
+
+    #[inline]
+    fn has_news(&self) -> bool {
+        match &self.dialler {
+            Dialler::Shm(dialler) => dialler.has_news(),
+            Dialler::Net(dialler) => dialler.has_news(),
+        }
+    }
+
+    #[cold]
+    fn take_news(&mut self) {
+        let mut verdict = None;
+        while let Some(arrival) = match &mut self.dialler {
+            Dialler::Shm(dialler) => dialler.next(),
+            Dialler::Net(dialler) => dialler.next(),
+        } {
+            verdict = match arrival {
+                Arrival::Lane(info, pipe) => {
+                    let key = self.connections.insert(Lane {
+                        sender: pipe.sender.into(),
+                        receiver: pipe.receiver,
+                        info,
+                    });
+                    self.lanes.resize(info.lanes.into(), None);
+                    (self.lanes[usize::from(info.lane)], self.turn) = (Some(key), 0);
+                    self.listed.row.add(
+                        Counter::Reconnects,
+                        std::mem::take(&mut self.has_lost_a_lane).into(),
+                    );
+                    None
+                }
+                Arrival::Failure(cause) => Some(cause),
+            };
+            self.failure.clone_from(&verdict);
+        }
+        // Waiting cannot help when the server is there and says no.
+        let is_final = |cause: &Error| {
+            matches!(
+                cause.kind(),
+                ErrorKind::UnknownService | ErrorKind::Refused | ErrorKind::Protocol
+            )
+        };
+        if let Some(cause) = verdict
+            .filter(is_final)
+            .filter(|_| self.connections.is_empty())
+        {
+            for unsent in std::mem::take(&mut self.unsent) {
+                self.end(unsent.id, Err(CallError::NeverSent(cause.clone())));
+            }
+        }
+    }
+
+    #[cold]
+    fn lose(&mut self, key: usize, cause: Error) {
+        self.connections.remove(key).receiver.close(cause.clone());
+        self.lanes
+            .iter_mut()
+            .for_each(|lane| _ = lane.take_if(|live| *live == key));
+        self.has_lost_a_lane = true;
+        let cause = cause.at(format_args!(
+            "{}: lost the server",
+            self.listed.site.address
+        ));
+        for (id, request) in self
+            .pending
+            .iter_mut()
+            .filter(|(_, request)| request.stage == Stage::Sent(key))
+        {
+            request.stage = Stage::Ended;
+            self.ended
+                .push_back((id, Err(CallError::OutcomeUnknown(cause.clone()))));
+        }
+    }
+
+    fn end(&mut self, id: u64, outcome: KeptOutcome) {
+        if let Some(request) = self.pending.get_mut(id) {
+            request.stage = Stage::Ended;
+            self.ended.push_back((id, outcome));
+        }
+    }
+
+    /// How many requests have not ended.
+    pub fn in_flight(&self) -> usize {
+        self.pending.len()
+    }
+
+    /// The thread's reactor.
+    pub fn reactor(&self) -> &Reactor {
+        &self.reactor
+    }
+}

@@ -1,0 +1,184 @@
+//! Ending requests: by their replies, or at their deadlines.
+
+use std::time::Instant;
+
+use verbus_proto::pending::Pending;
+use verbus_proto::record::{Kind, Malformed};
+
+use super::{Client, Dialler, InFlight, Outcome, Stage};
+use crate::counters::Counter;
+use crate::error::{CallError, Error, ErrorKind, protocol, too_large};
+use crate::rpc::pipe::Incoming;
+
+/// A spinning client looks at the clock once in this many polls.
+const POLLS_PER_CLOCK: u32 = 256;
+
+impl Client {
+    /// Hands up to `limit` outcomes to `handle`, and returns how many.
+    #[inline]
+    pub fn poll(&mut self, limit: usize, mut handle: impl FnMut(u64, Outcome<'_>)) -> usize {
+        let mut handled = 0;
+        // Those that a blocking call set aside came first.
+        if !self.ended.is_empty() {
+            handled = self.report_ended(limit, &mut handle);
+        }
+        handled += self.receive(limit - handled, |pending, id, outcome| {
+            pending.remove(id);
+            handle(id, outcome);
+        });
+        if !self.ended.is_empty() {
+            handled += self.report_ended(limit - handled, &mut handle);
+        }
+        handled
+    }
+
+    pub(super) fn report_ended(
+        &mut self,
+        limit: usize,
+        handle: &mut impl FnMut(u64, Outcome<'_>),
+    ) -> usize {
+        let count = limit.min(self.ended.len());
+        for _ in 0..count {
+            let Some((id, outcome)) = self.ended.pop_front() else {
+                break;
+            };
+            self.pending.remove(id);
+            match outcome {
+                Ok((schema, bytes)) => handle(id, Ok((schema, &bytes))),
+                Err(cause) => handle(id, Err(cause)),
+            }
+        }
+        count
+    }
+
+    /// Reads replies, and ends in `ended` the requests that will get none.
+    #[inline]
+    pub(super) fn receive(
+        &mut self,
+        limit: usize,
+        mut handle: impl FnMut(&mut Pending<InFlight>, u64, Outcome<'_>),
+    ) -> usize {
+        if matches!(self.dialler, Dialler::Net(_)) {
+            self.reactor.drive();
+        }
+        let (mut handled, places) = (0, self.connections.capacity());
+        for _ in 0..places {
+            self.poll_turn = if self.poll_turn + 1 < places {
+                self.poll_turn + 1
+            } else {
+                0
+            };
+            let key = self.poll_turn;
+            let Some(lane) = self.connections.get_mut(key) else {
+                continue;
+            };
+            let failure = loop {
+                if handled == limit {
+                    break None;
+                }
+                let letter = match lane.receiver.next() {
+                    Ok(Incoming::Letter(letter)) => letter,
+                    Ok(Incoming::Part) => continue,
+                    Ok(Incoming::Nothing) => break None,
+                    Err(cause) => break Some(cause),
+                };
+                let outcome = match letter.kind {
+                    Kind::REPLY if letter.len <= self.len_max => Ok((letter.schema, letter.bytes)),
+                    Kind::REPLY | Kind::FAILURE => {
+                        Err(failed(letter.kind, letter.bytes, letter.len, self.len_max))
+                    }
+                    _ => break Some(protocol(Malformed("something other than a reply"))),
+                };
+                if self
+                    .pending
+                    .get_mut(letter.id)
+                    .is_some_and(|request| request.stage == Stage::Sent(key))
+                {
+                    handle(&mut self.pending, letter.id, outcome);
+                    self.listed.count_received(1, letter.len);
+                    handled += 1;
+                } else {
+                    self.listed.row.add(Counter::LateReplies, 1);
+                }
+            };
+            lane.receiver.pause();
+            if let Some(cause) = failure {
+                self.lose(key, cause);
+            }
+            if handled == limit {
+                break;
+            }
+        }
+        if self.has_told_of_room.get() {
+            self.has_told_of_room.set(false);
+            self.refused = None;
+        }
+        if self.has_news() {
+            self.take_news();
+        }
+        if !self.unsent.is_empty() {
+            self.send_unsent();
+        }
+        // A poll that has a reply to return leaves the clock alone, as far as it can.
+        if self.earliest.is_some()
+            && (self.has_waited.get() || self.clock.is_due_lazily(handled > 0, POLLS_PER_CLOCK))
+        {
+            self.expire();
+        }
+        handled
+    }
+
+    #[cold]
+    pub(super) fn expire(&mut self) {
+        self.has_waited.set(false);
+        let now = Instant::now();
+        if self.earliest.is_some_and(|earliest| now < earliest) {
+            return;
+        }
+        let (address, service) = (&self.listed.site.address, &self.listed.label.name);
+        let timed_out = |what: String| Error::new(ErrorKind::TimedOut, what).at(address);
+        self.earliest = None;
+        for (id, request) in self
+            .pending
+            .iter_mut()
+            .filter(|(_, request)| request.stage != Stage::Ended)
+        {
+            if now < request.deadline {
+                self.earliest = crate::clock::earlier(self.earliest, Some(request.deadline));
+                continue;
+            }
+            let cause = match (
+                std::mem::replace(&mut request.stage, Stage::Ended),
+                &self.failure,
+            ) {
+                (Stage::Unsent, Some(why)) => CallError::NeverSent(Error::new(
+                    ErrorKind::TimedOut,
+                    format!("timed out: {why}"),
+                )),
+                (Stage::Unsent, None) => CallError::NeverSent(timed_out(format!(
+                    "timed out: no server of `{service}` is there"
+                ))),
+                _ => CallError::OutcomeUnknown(timed_out(format!(
+                    "timed out: no reply from `{service}`"
+                ))),
+            };
+            self.ended.push_back((id, Err(cause)));
+        }
+        let pending = &mut self.pending;
+        self.unsent.retain(|unsent| {
+            pending
+                .get_mut(unsent.id)
+                .is_some_and(|request| request.stage == Stage::Unsent)
+        });
+    }
+}
+
+#[cold]
+fn failed(kind: Kind, bytes: &[u8], len: usize, len_max: usize) -> CallError {
+    match kind {
+        Kind::FAILURE => CallError::Failed(String::from_utf8_lossy(bytes).into()),
+        _ => CallError::OutcomeUnknown(
+            Error::new(ErrorKind::TooLarge, too_large(len, len_max)).at("the reply"),
+        ),
+    }
+}

@@ -1,0 +1,190 @@
+//! Choosing a request's lane, and keeping the request while that lane is away.
+
+use std::time::Instant;
+
+use verbus_proto::record::Kind;
+
+use super::{Client, InFlight, Lane, Route, Stage, Unsent};
+use crate::counters::Counter;
+use crate::error::{CallError, SendError};
+
+impl Client {
+    /// Accepts a request, and returns its id.
+    #[inline]
+    pub fn request(
+        &mut self,
+        route: Route,
+        schema: u32,
+        bytes: &[u8],
+        deadline: Instant,
+    ) -> Result<u64, SendError> {
+        SendError::check_len(bytes.len(), self.len_max)?;
+        let Some(id) = self.pending.next_id() else {
+            return Err(self.refuse(route, bytes.len()));
+        };
+        let sent = if self.unsent.is_empty() {
+            self.send(route, schema, id, bytes)?
+        } else {
+            None
+        };
+        let stage = match sent {
+            Some(connection) => Stage::Sent(connection),
+            None => self.request_slowly(route, schema, id, bytes)?,
+        };
+        self.pending.insert(InFlight { deadline, stage });
+        if self.earliest.is_none_or(|earliest| deadline < earliest) {
+            self.earliest = Some(deadline);
+        }
+        self.refused = None;
+        self.listed.count_sent(bytes.len());
+        Ok(id)
+    }
+
+    /// The lanes that `route` may use, as a first one and a count.
+    #[inline]
+    pub(super) fn candidates(&self, route: Route) -> (usize, usize) {
+        match route {
+            Route::Key(key) if !self.lanes.is_empty() => {
+                ((key % self.lanes.len() as u64) as usize, 1)
+            }
+            _ => (self.turn, self.lanes.len()),
+        }
+    }
+
+    pub(super) fn connections_for(&self, route: Route) -> impl Iterator<Item = &Lane> {
+        let (first, count) = self.candidates(route);
+        let keys = self.lanes.iter().cycle().skip(first).take(count).flatten();
+        keys.map(|key| &self.connections[*key])
+            .filter(|lane| !lane.sender.borrow().is_closed())
+    }
+
+    /// Returns the connection that took the request, if one did.
+    #[inline]
+    pub(super) fn send(
+        &mut self,
+        route: Route,
+        schema: u32,
+        id: u64,
+        bytes: &[u8],
+    ) -> Result<Option<usize>, SendError> {
+        let (mut index, count) = self.candidates(route);
+        for _ in 0..count {
+            let key = self.lanes[index];
+            index = if index + 1 < self.lanes.len() {
+                index + 1
+            } else {
+                0
+            };
+            let Some((key, lane)) = key.and_then(|key| Some((key, self.connections.get_mut(key)?)))
+            else {
+                continue;
+            };
+            SendError::check_len(bytes.len(), lane.info.len_max)?;
+            let sender = lane.sender.get_mut();
+            if !sender.is_closed() && sender.send(Kind::REQUEST, schema, id, bytes) {
+                if matches!(route, Route::Any) {
+                    self.turn = index;
+                }
+                return Ok(Some(key));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Sends behind what waits for the same lane, or keeps the request until there is a connection.
+    #[cold]
+    pub(super) fn request_slowly(
+        &mut self,
+        route: Route,
+        schema: u32,
+        id: u64,
+        bytes: &[u8],
+    ) -> Result<Stage, SendError> {
+        self.take_news();
+        self.send_unsent();
+        if !self.is_behind_unsent(route)
+            && let Some(connection) = self.send(route, schema, id, bytes)?
+        {
+            return Ok(Stage::Sent(connection));
+        }
+        if !self.may_keep(route, bytes.len()) {
+            return Err(self.refuse(route, bytes.len()));
+        }
+        self.unsent.push_back(Unsent {
+            id,
+            route,
+            schema,
+            bytes: bytes.to_vec(),
+        });
+        Ok(Stage::Unsent)
+    }
+
+    pub(super) fn is_behind_unsent(&self, route: Route) -> bool {
+        self.unsent
+            .iter()
+            .any(|unsent| self.must_precede(unsent.route, route))
+    }
+
+    /// Whether two requests must keep their order, as they may be for one lane.
+    pub(super) fn must_precede(&self, earlier: Route, later: Route) -> bool {
+        match (earlier, later) {
+            (Route::Key(_), Route::Any) => self.lanes.len() == 1,
+            (Route::Key(_), Route::Key(_)) => self.candidates(earlier) == self.candidates(later),
+            (Route::Any, _) => true,
+        }
+    }
+
+    /// Requests are kept only while their lane is away, and up to a ring's worth.
+    pub(super) fn may_keep(&self, route: Route, len: usize) -> bool {
+        let kept: usize = self.unsent.iter().map(|unsent| unsent.bytes.len()).sum();
+        self.connections_for(route).next().is_none()
+            && (self.unsent.is_empty() || kept + len <= self.listed.site.address.options.ring)
+    }
+
+    #[cold]
+    pub(super) fn refuse(&mut self, route: Route, len: usize) -> SendError {
+        self.refused = Some((route, len));
+        self.has_told_of_room.set(false);
+        self.listed.row.add(Counter::BackPressured, 1);
+        SendError::BackPressured
+    }
+
+    #[cold]
+    pub(super) fn send_unsent(&mut self) {
+        if self.connections.is_empty() {
+            return;
+        }
+        for unsent in std::mem::take(&mut self.unsent) {
+            let Unsent {
+                id,
+                route,
+                schema,
+                ref bytes,
+            } = unsent;
+            // The caller has given up on it, and must be able to trust "never sent".
+            let is_late = self
+                .pending
+                .get_mut(id)
+                .is_some_and(|request| request.deadline <= Instant::now());
+            self.has_waited.set(self.has_waited.get() || is_late);
+            match if is_late || self.is_behind_unsent(route) {
+                Ok(None)
+            } else {
+                self.send(route, schema, id, bytes)
+            } {
+                Ok(Some(connection)) => self
+                    .pending
+                    .get_mut(id)
+                    .into_iter()
+                    .for_each(|r| r.stage = Stage::Sent(connection)),
+                Ok(None) => self.unsent.push_back(unsent),
+                Err(cause) => self.end(id, Err(CallError::NeverSent(cause.into()))),
+            }
+        }
+    }
+
+    pub(super) fn has_room(&self, route: Route, len: usize) -> bool {
+        self.connections_for(route)
+            .any(|lane| lane.sender.borrow_mut().has_room(len))
+    }
+}
