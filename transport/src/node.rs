@@ -41,6 +41,10 @@ impl Node {
             );
             return Err(Error::new(ErrorKind::TooLarge, message).at(address));
         }
+        if hooks.accept.is_some() && address.scheme.is_group() {
+            let message = "anyone may join a group, so an accept hook cannot keep them out; use rdma:// or tcp://";
+            return Err(Error::new(ErrorKind::Invalid, message).at(address));
+        }
         let (reactor, port) = (Reactor::current(runtime)?, Cell::new(address.socket.port()));
         if address.scheme != Scheme::Shm {
             reactor.use_network(address.options.driver)?;

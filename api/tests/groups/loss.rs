@@ -35,6 +35,7 @@ fn publish_a_million(prepared: Arc<Barrier>) -> JoinHandle<u64> {
         node.flush(PATIENCE).unwrap();
         assert!(total(&node, |stats| stats.naks_received) > 0);
         let repairs = total(&node, |stats| stats.repairs);
+
         node.close().unwrap();
         repairs
     })

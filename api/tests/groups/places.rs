@@ -170,3 +170,17 @@ fn a_subscriber_with_a_smaller_mtu_is_told_the_fix() {
         publisher.join().unwrap();
     });
 }
+
+#[test]
+fn an_accept_hook_is_refused_since_it_could_keep_nobody_out() {
+    let options = verbus::NodeOptions::new().accept(|_, _| Ok(()));
+    let error = Context::new()
+        .unwrap()
+        .node_with(GROUP, options)
+        .err()
+        .unwrap();
+    assert!(
+        error.to_string().contains("anyone may join a group"),
+        "{error}"
+    );
+}

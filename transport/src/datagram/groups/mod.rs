@@ -3,6 +3,7 @@
 //! A publisher has one link, to the whole group. A subscriber's dial lasts, and brings up a link
 //! for each publisher that it hears. These carry frames one way only.
 
+mod flood;
 mod paths;
 mod publishing;
 mod subscribing;

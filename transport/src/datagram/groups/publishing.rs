@@ -6,54 +6,13 @@ use verbus_proto::repair::Nanos;
 use verbus_proto::repair::group::{Membership, Sender, SenderConfig};
 use verbus_proto::repair::packet::Kind;
 
+use super::flood::Flood;
 use super::paths::Paths;
 use crate::address::Slow;
 use crate::datagram::Multicast;
 use crate::datagram::support::{Clock, FIRST_PACKET, count, nanos};
 use crate::error::{Error, ErrorKind};
 use crate::fabric::{LinkId, NewLink, Notice};
-
-/// Flushes back to back after which the caller counts as flooding.
-const FLOOD_FLUSHES: u32 = 64;
-
-/// Tells when the caller does little but send. A port that never backs up, as a kernel socket
-/// seldom does, would then spend a packet on each message, so frames wait to be filled: until they
-/// are full or the caller polls, which one that only sends does every few messages.
-#[derive(Debug, Default)]
-struct Flood {
-    flushes: u32,
-    flushed_at: Nanos,
-    polls_since_flush: u32,
-}
-
-impl Flood {
-    #[inline]
-    fn holds_frames(&self) -> bool {
-        self.flushes >= FLOOD_FLUSHES && self.polls_since_flush == 0
-    }
-
-    #[inline]
-    fn flushed(&mut self, start: Nanos, end: Nanos) {
-        let (outside, inside) = (start - self.flushed_at, end - start);
-        // Filling a frame takes a caller longer than sending one message did.
-        let outside_max = if self.flushes >= FLOOD_FLUSHES {
-            2 * inside
-        } else {
-            inside / 2
-        };
-        let goes_on = outside <= outside_max && self.polls_since_flush <= 1;
-        let flushes = if goes_on {
-            self.flushes.saturating_add(1)
-        } else {
-            0
-        };
-        *self = Self {
-            flushes,
-            flushed_at: end,
-            polls_since_flush: 0,
-        };
-    }
-}
 
 pub struct Publishing<P> {
     pub paths: Paths<P>,
@@ -118,7 +77,7 @@ impl<P: Multicast> Publishing<P> {
         let Some((link, stream, first_message)) = self.stream else {
             return 0;
         };
-        self.flood.polls_since_flush = self.flood.polls_since_flush.saturating_add(1);
+        self.flood.polled();
         if self.paths.take_events(notices) {
             self.start_if_joined(stream, first_message);
         }
@@ -199,7 +158,9 @@ impl<P: Multicast> Publishing<P> {
     #[inline]
     pub fn claim(&mut self, want: usize) -> Option<&mut [u8]> {
         let sender = self.sender.as_mut()?;
-        if self.flood.holds_frames() && want < sender.frame_len_max() && self.paths.options.driver {
+        // Without the driver thread, a held frame could wait for ever.
+        let may_hold = self.paths.options.driver && want < sender.frame_len_max();
+        if may_hold && self.flood.holds(|| self.clock.now()) {
             return None;
         }
         self.is_wanted = sender.claim().is_none();
