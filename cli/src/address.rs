@@ -16,6 +16,18 @@ pub fn option<'a>(address: &'a str, name: &str) -> Option<&'a str> {
     Some(value.trim())
 }
 
+/// The address without its options.
+pub fn place(address: &str) -> &str {
+    let (place, _) = address.split_once('?').unwrap_or((address, ""));
+    place.trim().trim_end_matches('/')
+}
+
+/// `place` with the options of `address`.
+pub fn with_place(address: &str, place: &str) -> String {
+    let query = address.find('?').map_or("", |at| &address[at..]);
+    format!("{place}{query}")
+}
+
 /// The scheme, in lower case.
 pub fn scheme(address: &str) -> String {
     let (scheme, _) = address.trim().split_once("://").unwrap_or_default();

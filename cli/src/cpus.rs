@@ -17,3 +17,14 @@ pub fn starting_at(first: usize) -> Vec<usize> {
     cpus.insert(0, first);
     cpus
 }
+
+/// The allowed CPUs other than `cpu`, with those that share its core last.
+pub fn others(cpu: usize) -> Vec<usize> {
+    let core = |cpu| {
+        let path = format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list");
+        std::fs::read(path).ok()
+    };
+    let (mut others, own_core) = (starting_at(cpu).split_off(1), core(cpu));
+    others.sort_by_cached_key(|other| core(*other) == own_core);
+    others
+}

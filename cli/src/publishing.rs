@@ -33,7 +33,7 @@ impl Audience {
 impl Session {
     pub fn wait_for_subscribers(&self, publisher: &Publisher, wanted: usize) -> Result<()> {
         let (since, all) = (Instant::now(), count(wanted as u64, "subscriber"));
-        if publisher.subscribers() < wanted {
+        if publisher.subscribers() < wanted && self.reports_peers {
             notice!("waiting for {all}");
         }
         loop {
@@ -44,10 +44,7 @@ impl Session {
             let left =
                 self.time_left(since, || format!("{all}; {} came", publisher.subscribers()))?;
             self.attend()?;
-            // An arrival is an event, which ends the pause unless `attend` has just taken it.
-            if publisher.subscribers() < wanted {
-                self.pause(&[], left.min(LOOK_UP));
-            }
+            let _ = publisher.wait_for_subscribers(wanted, left.min(LOOK_UP));
         }
     }
 

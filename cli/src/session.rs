@@ -14,6 +14,8 @@ pub struct Session {
     /// `--timeout`, or `Duration::MAX`.
     pub timeout: Duration,
     pub is_lossless: bool,
+    /// If not, of all events only warnings are printed.
+    pub reports_peers: bool,
     stop: Signal,
 }
 
@@ -29,6 +31,7 @@ impl Session {
             stop: stop::signal(&node),
             timeout: common.timeout.unwrap_or(Duration::MAX),
             is_lossless: address::is_lossless(address),
+            reports_peers: true,
             node,
         })
     }
@@ -41,7 +44,17 @@ impl Session {
     /// Prints the node's events, and fails if a stop has been asked for. A loop that may never
     /// have to wait calls it for each batch.
     pub fn attend(&self) -> Result<()> {
-        self.node.poll_events(|event| report(&event));
+        self.attend_with(|_| {})
+    }
+
+    /// The same, and shows each event to `observe`.
+    pub fn attend_with(&self, mut observe: impl FnMut(&Event)) -> Result<()> {
+        self.node.poll_events(|event| {
+            if self.reports_peers || matches!(event, Event::Warning(_)) {
+                report(&event);
+            }
+            observe(&event);
+        });
         stop::check()
     }
 

@@ -51,6 +51,16 @@ impl Failure {
     }
 }
 
+impl Display for Failure {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Failed(message) | Self::Usage(message) => message,
+            Self::Stopped => "interrupted before the end",
+            Self::OutputClosed => "stdout is closed",
+        })
+    }
+}
+
 impl From<verbus::Error> for Failure {
     fn from(error: verbus::Error) -> Self {
         match error.kind() {
@@ -62,13 +72,16 @@ impl From<verbus::Error> for Failure {
 
 /// Prints the failure, if there is one.
 pub fn conclude(outcome: Outcome) -> ExitCode {
-    let (status, message) = match &outcome {
-        Ok(Done::Complete) | Err(Failure::OutputClosed) => return ExitCode::SUCCESS,
-        Ok(Done::WithLoss) => return ExitCode::from(3),
-        Err(Failure::Failed(message)) => (1, message.as_str()),
-        Err(Failure::Stopped) => (1, "interrupted before the end"),
-        Err(Failure::Usage(message)) => (2, message.as_str()),
-    };
-    notice!("error: {message}");
-    ExitCode::from(status)
+    match outcome {
+        Ok(Done::Complete) | Err(Failure::OutputClosed) => ExitCode::SUCCESS,
+        Ok(Done::WithLoss) => ExitCode::from(3),
+        Err(failure) => {
+            notice!("error: {failure}");
+            ExitCode::from(if matches!(failure, Failure::Usage(_)) {
+                2
+            } else {
+                1
+            })
+        }
+    }
 }

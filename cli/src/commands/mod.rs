@@ -1,5 +1,6 @@
 //! The commands. Each has an `Args`, whose comment is its help, and a `run`.
 
+mod bench;
 mod publish;
 mod request;
 mod serve;
@@ -13,6 +14,7 @@ pub enum Command {
     Sub(subscribe::Args),
     Serve(serve::Args),
     Request(request::Args),
+    Bench(bench::Args),
 }
 
 impl Command {
@@ -22,6 +24,7 @@ impl Command {
             Self::Sub(args) => subscribe::run(args),
             Self::Serve(args) => serve::run(args),
             Self::Request(args) => request::run(args),
+            Self::Bench(args) => bench::run(args),
         }
     }
 }

@@ -1,0 +1,108 @@
+//! What the two ends tell each other before they start.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use verbus::{Bincode, Node, Schema};
+
+use crate::cpus;
+use crate::pace::offset_of;
+use crate::status::{Failure, Result};
+
+pub const PLAN: Schema<Plan, Bincode> = Schema::new("verbus.bench.plan.v1");
+pub const SEAT: Schema<Seat, Bincode> = Schema::new("verbus.bench.seat.v1");
+
+const TIME_MAX: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// How long past its time a paced run may go on to catch up.
+const OVERTIME: Duration = Duration::from_secs(1);
+
+#[derive(clap::ValueEnum, Serialize, Deserialize, Debug, Clone, Copy, PartialEq, Eq)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    /// Round trips
+    Latency,
+    /// Messages a second to one subscriber
+    Rate,
+    /// Messages a second to the slowest of several subscribers
+    Fanout,
+}
+
+#[derive(Serialize, Deserialize, Debug, Clone, Copy, PartialEq)]
+pub struct Plan {
+    pub kind: Kind,
+    pub size: usize,
+    pub time: Duration,
+    pub warmup: Duration,
+    pub rate: Option<f64>,
+    pub batch: u64,
+    pub uses_requests: bool,
+    pub subscribers: usize,
+    /// Where the client publishes, on fabrics where the server cannot work that out.
+    pub way_back: Option<SocketAddr>,
+}
+
+impl Plan {
+    pub fn check(&self) -> Result<()> {
+        let is_rate = |rate: f64| (1e-3..=1e12).contains(&rate);
+        let fault = if self.time.is_zero() || self.time.max(self.warmup) > TIME_MAX {
+            "--seconds must be above 0, and it and --warmup at most a year"
+        } else if !self.rate.is_none_or(is_rate) {
+            "--rate must be from 0.001 to 1e12"
+        } else if !(1..=1 << 20).contains(&self.batch) {
+            "--batch must be from 1 to 1048576"
+        } else if !(1..=1024).contains(&self.subscribers) {
+            "--subscribers must be from 1 to 1024"
+        } else {
+            return Ok(());
+        };
+        Err(Failure::usage(fault))
+    }
+
+    pub fn check_fits(&self, node: &Node) -> Result<()> {
+        let (size, size_max) = (self.size, node.max_message());
+        if size <= size_max {
+            return Ok(());
+        }
+        Err(Failure::usage(format!(
+            "{}: --size {size} is over the limit of {size_max}; \
+             raise `?max_message=` on both ends, up to 1GiB",
+            node.address()
+        )))
+    }
+
+    /// When message `index` is due: with the first of its batch, or unpaced at once.
+    #[inline]
+    pub fn due(&self, index: u64) -> Duration {
+        let first = index - index % self.batch;
+        self.rate
+            .map_or(Duration::ZERO, |rate| offset_of(first, rate))
+    }
+
+    /// How many messages a paced phase of `time` has, and when it gives up on the rest.
+    pub fn paced(rate: f64, time: Duration) -> (u64, Duration) {
+        let count = (rate * time.as_secs_f64()).round().max(1.0);
+        (count as u64, time + OVERTIME)
+    }
+}
+
+/// Where an end runs.
+#[derive(Serialize, Deserialize, Debug, Clone, PartialEq, Eq)]
+pub struct Seat {
+    host: String,
+    pub cpu: usize,
+}
+
+impl Seat {
+    /// The calling thread's, once it is pinned.
+    pub fn here() -> Self {
+        // Containers on one host differ in name, and agree in this.
+        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id");
+        let name = |_| rustix::system::uname().nodename().to_string_lossy().into();
+        Self {
+            host: boot.unwrap_or_else(name),
+            cpu: cpus::allowed().first().copied().unwrap_or(0),
+        }
+    }
+}

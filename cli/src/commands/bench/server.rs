@@ -1,0 +1,111 @@
+//! The server: it echoes for `latency`, and otherwise sends. It serves one run.
+
+use std::time::Duration;
+
+use verbus::{Item, Publisher, Server, Subscriber};
+
+use super::idle::{Idle, LOST_PEER};
+use super::meeting::{self, ALL_TOPICS, DATA_TOPIC, ECHO_NAME, SEAT_TOPIC, WARMUP_TOPIC};
+use super::payload::with_size;
+use super::plan::{Kind, SEAT, Seat};
+use super::rate;
+use crate::address::with_place;
+use crate::session::Session;
+use crate::status::Result;
+use crate::stop;
+
+const REQUESTS_PER_POLL: usize = 64;
+
+pub fn run(session: &Session, address: &str) -> Result<()> {
+    let data = session.node.publisher(DATA_TOPIC)?;
+    let address = with_place(address, &session.node.address());
+    match serve(session, &address, data) {
+        // No flush first: the client's clock runs until it has the end.
+        Ok(()) => Ok(session.node.close()?),
+        failure => session.end_stream(failure),
+    }
+}
+
+fn serve(session: &Session, address: &str, mut data: Publisher) -> Result<()> {
+    let (plan, inbound) = meeting::await_clients(session, address, &data)?;
+    let (node, mut idle) = (&session.node, Idle::new(session, address));
+    let mut echo = plan
+        .uses_requests
+        .then(|| node.server(ECHO_NAME))
+        .transpose()?;
+    let seated = node.typed_publisher(SEAT_TOPIC, SEAT)?.send(&Seat::here());
+    seated.map_err(|cause| idle.fail(cause))?;
+    if let Some(server) = &mut echo {
+        // An idle connection would be polled along with the one that is measured.
+        node.close()?;
+        echo_requests(idle, server, plan.size)
+    } else if plan.kind == Kind::Latency {
+        let mut pings = match inbound {
+            Some(pings) => pings,
+            None => meeting::open_way_back(address, plan.way_back)?.subscriber(ALL_TOPICS)?,
+        };
+        echo_stream(session, idle, &mut pings, &mut data, plan.batch)
+    } else {
+        drop(inbound);
+        let mut warmup = node.publisher(WARMUP_TOPIC)?;
+        with_size!(size = plan.size => {
+            let sent = rate::send(&mut warmup, &mut idle, plan, size, plan.warmup, 0)?;
+            rate::send(&mut data, &mut idle, plan, size, plan.time, sent).map(drop)
+        })
+    }
+}
+
+/// Publishes whatever comes, gaps included, until the client ends its stream.
+fn echo_stream(
+    session: &Session,
+    mut idle: Idle<'_>,
+    pings: &mut Subscriber,
+    pongs: &mut Publisher,
+    batch: u64,
+) -> Result<()> {
+    let mut ending = None;
+    loop {
+        let held = (batch > 1).then(|| pongs.batch());
+        let items = pings.poll(batch as usize, |item| {
+            let outcome = match item {
+                _ if ending.is_some() => return,
+                Item::Message(ping) => session.send(pongs, ping.bytes()),
+                Item::Gap(gap) => session.persist(pongs, |pongs| pongs.send_gap(gap.count)),
+                Item::End(_) => return ending = Some(Ok(())),
+                _ => Err(idle.fail(LOST_PEER)),
+            };
+            if outcome.is_err() {
+                ending = Some(outcome);
+            }
+        });
+        drop(held);
+        if items == 0 {
+            idle.wait(&[&*pings], Duration::MAX)?;
+        } else if let Some(ending) = ending {
+            return ending;
+        } else {
+            idle.worked();
+            stop::check()?;
+        }
+    }
+}
+
+/// Answers each request with its bytes, until one of another size says that the client is done.
+fn echo_requests(mut idle: Idle<'_>, server: &mut Server, size: usize) -> Result<()> {
+    let mut is_done = false;
+    idle.needs_client_of(ECHO_NAME);
+    while !is_done {
+        let requests = server.poll(REQUESTS_PER_POLL, |request, reply| {
+            is_done |= request.bytes().len() != size;
+            // It fitted as a request.
+            let _ = reply.send(request.bytes());
+        });
+        if requests == 0 {
+            idle.wait(&[&*server], Duration::MAX)?;
+        } else {
+            idle.worked();
+            stop::check()?;
+        }
+    }
+    Ok(())
+}
