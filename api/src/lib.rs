@@ -53,6 +53,7 @@ mod wait;
 pub use bytemuck;
 pub use verbus_transport::error::{CallError, Error, ErrorKind, Result, SendError};
 pub use verbus_transport::events::{Event, Peer, Role, StreamId};
+pub use verbus_transport::monitor::{ProcessStats, host_stats};
 pub use verbus_transport::stats::Stats;
 
 pub use client::{Client, RequestId, Response};

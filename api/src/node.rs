@@ -114,7 +114,18 @@ impl Node {
             .count()
     }
 
-    /// The counters of the node's endpoints, and of each peer that they have now.
+    /// The counters of the node's endpoints, each followed by those of the peers that it has now.
+    /// [`host_stats`](crate::host_stats) reads the same from any process:
+    ///
+    /// ```
+    /// let node = verbus::Context::new()?.node("shm://doc-stats")?;
+    /// node.publisher("trades")?.send(b"100 ACME")?;
+    ///
+    /// let processes = verbus::host_stats(std::time::Duration::from_secs(5))?;
+    /// let this_one = processes.iter().find(|process| process.pid == std::process::id());
+    /// assert_eq!(this_one.unwrap().stats, node.stats());
+    /// # Ok::<(), verbus::Error>(())
+    /// ```
     pub fn stats(&self) -> Vec<Stats> {
         self.0.stats()
     }

@@ -14,6 +14,7 @@ pub mod events;
 pub mod fabric;
 mod fabrics;
 pub mod mailbox;
+pub mod monitor;
 mod net;
 pub mod node;
 #[cfg(feature = "rdma")]

@@ -10,6 +10,7 @@ use verbus_proto::topic::{self, NameError, PATTERNS_MAX, Topic};
 use crate::address::{Address, Scheme, Wait};
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{Event, Role};
+use crate::monitor::Offer;
 use crate::net::{NetAcceptor, NetDialler, NetSubscriber};
 use crate::reactor::{Reactor, Ready, Signal};
 use crate::reception::Reception;
@@ -49,6 +50,7 @@ impl Node {
         if address.scheme != Scheme::Shm {
             reactor.use_network(address.options.driver)?;
         }
+        Offer::ensure(runtime);
         let site = Arc::new(Site::new(
             address,
             hooks,
@@ -87,6 +89,7 @@ impl Node {
         }
         let (stream, port) = Stream::open(&self.reactor, &self.site, &self.address())?;
         self.port.set(port);
+        self.site.listening(&self.address(), Role::Publisher);
         Ok(Rc::clone(self.stream.borrow_mut().insert(Rc::new(stream))))
     }
 
@@ -119,7 +122,8 @@ impl Node {
             [first, rest @ ..] if rest.len() > 3 => format!("{first} and {} more", rest.len()),
             few => few.join(" "),
         };
-        let reception = Reception::new(self.site.endpoint(Role::Subscriber, name));
+        let reception =
+            Reception::new(self.site.endpoint(Role::Subscriber, &name, &self.address()));
         let inlet = if self.is_shm() {
             Inlet::Shm(
                 ShmSubscriber::open(&self.reactor.runtime, patterns, reception)
@@ -142,6 +146,7 @@ impl Node {
     /// A server of `service`, on the address's lane.
     pub fn server(&self, service: &str) -> Result<Server> {
         self.check_service(service)?;
+        let listed = self.site.endpoint(Role::Server, service, &self.address());
         let acceptor = if self.is_shm() {
             Acceptor::Shm(ShmAcceptor::open(
                 &self.reactor.runtime,
@@ -154,26 +159,28 @@ impl Node {
             self.port.set(port);
             Acceptor::Net(acceptor)
         };
-        Ok(Server::new(&self.reactor, &self.site, service, acceptor))
+        self.site.listening(&self.address(), Role::Server);
+        Ok(Server::new(&self.reactor, listed, acceptor))
     }
 
     /// A client of `service`.
     pub fn client(&self, service: &str) -> Result<Client> {
         self.check_service(service)?;
+        let listed = self.site.endpoint(Role::Client, service, &self.address());
         let dialler = if self.is_shm() {
             Dialler::Shm(
-                ShmDialler::open(&self.reactor.runtime, &self.site, service)
+                ShmDialler::open(&self.reactor.runtime, &listed, service)
                     .map_err(|e| e.at(&self.site.address))?,
             )
         } else {
             Dialler::Net(Box::new(NetDialler::open(
                 &self.reactor,
-                &self.site,
+                &listed,
                 &self.address(),
                 service,
             )?))
         };
-        Ok(Client::new(&self.reactor, &self.site, service, dialler))
+        Ok(Client::new(&self.reactor, listed, service, dialler))
     }
 
     fn check_service(&self, service: &str) -> Result<()> {

@@ -10,7 +10,7 @@ use verbus_proto::cursor::is_before;
 use verbus_proto::handshake::{Answer, Hello};
 
 use crate::address::Address;
-use crate::counters::{Counter, Counters, Row};
+use crate::counters::{Counter, Counters, LagGauge, Row};
 use crate::error::{Error, ErrorKind};
 use crate::events::{Event, Peer, Role};
 use crate::runtime::lock;
@@ -43,7 +43,7 @@ pub(crate) struct Site {
     pub counters: Counters,
     events: ArrayQueue<Event>,
     events_discarded: AtomicU64,
-    rows: Mutex<Slab<(Label, Row)>>,
+    endpoints: Mutex<Slab<(Label, Row)>>,
 }
 
 impl Site {
@@ -56,7 +56,7 @@ impl Site {
             counters,
             events,
             events_discarded,
-            rows: Mutex::default(),
+            endpoints: Mutex::default(),
         }
     }
 
@@ -92,23 +92,44 @@ impl Site {
     }
 
     pub fn stats(&self) -> Vec<Stats> {
-        lock(&self.rows)
-            .iter()
-            .map(|(_, (label, row))| Stats::read(label, row))
-            .collect()
+        self.counters
+            .stats_of(lock(&self.endpoints).iter().map(|(_, (_, row))| row))
     }
 
-    /// The counters of one of the node's endpoints.
-    pub fn endpoint(self: &Arc<Self>, role: Role, name: String) -> Listed {
-        Listed::new(
-            self,
-            Label {
-                role,
-                name,
-                peer: None,
-            },
-            self.counters.row(),
-        )
+    /// The counters of one of the node's endpoints. Its peers find it by the name in the result,
+    /// which is `name` unless the node has another such endpoint.
+    pub fn endpoint(self: &Arc<Self>, role: Role, name: &str, address: &Address) -> Listed {
+        let (mut endpoints, row) = (lock(&self.endpoints), self.counters.row());
+        let mut label = Label {
+            role,
+            name: name.into(),
+            address: address.to_string(),
+            lane: (role == Role::Server).then_some(address.options.lane),
+        };
+        for twin in 2.. {
+            if find(&endpoints, role, &label.name).is_none() {
+                break;
+            }
+            label.name = format!("{name} #{twin}");
+        }
+        row.show_as_endpoint(&label);
+        let (name, site) = (label.name.clone(), Arc::clone(self));
+        let key = endpoints.insert((label, row.clone()));
+        Listed {
+            row,
+            name,
+            site,
+            key,
+        }
+    }
+
+    /// Notes that the node listens, on `address` with its real port.
+    pub fn listening(&self, address: &Address, role: Role) {
+        tracing::info!(%address, "{role} listening");
+        for (_, (label, row)) in &mut *lock(&self.endpoints) {
+            label.address = address.to_string();
+            row.show_as_endpoint(label);
+        }
     }
 
     /// Asks the application's hook about a peer. The error is the answer that refuses it.
@@ -121,8 +142,16 @@ impl Site {
         let verdict = std::panic::catch_unwind(call);
         verdict
             .unwrap_or_else(|_| Err("the accept hook panicked".into()))
+            .inspect_err(
+                |reason| tracing::info!(address = %self.address, "{peer} refused: {reason}"),
+            )
             .map_err(Answer::Refused)
     }
+}
+
+fn find<'a>(endpoints: &'a Slab<(Label, Row)>, role: Role, name: &str) -> Option<&'a Row> {
+    let mut all = endpoints.iter().map(|(_, endpoint)| endpoint);
+    all.find_map(|(label, row)| (label.role == role && label.name == name).then_some(row))
 }
 
 /// The error that an answer means, unless it is a welcome.
@@ -135,50 +164,51 @@ pub(crate) fn refusal(answer: &Answer) -> Option<Error> {
     })
 }
 
-/// A row of counters that shows in the node's statistics for as long as this lives.
+/// An endpoint's counters, which show in the statistics for as long as this lives.
 pub(crate) struct Listed {
     pub row: Row,
-    pub label: Label,
+    pub name: String,
     pub site: Arc<Site>,
     key: usize,
 }
 
-impl Listed {
-    pub fn new(site: &Arc<Site>, label: Label, row: Row) -> Self {
-        let key = lock(&site.rows).insert((label.clone(), row.clone()));
-        Self {
-            row,
-            label,
-            site: Arc::clone(site),
-            key,
-        }
-    }
-
-    /// Counts messages accepted for sending.
-    #[inline]
-    pub fn count_sent(&self, bytes: usize) {
-        self.row.add(Counter::MessagesSent, 1);
-        self.row.add(Counter::BytesSent, bytes as u64);
-    }
-
-    /// Counts messages handed to the application.
-    #[inline]
-    pub fn count_received(&self, messages: usize, bytes: usize) {
-        self.row.add(Counter::MessagesReceived, messages as u64);
-        self.row.add(Counter::BytesReceived, bytes as u64);
+impl Drop for Listed {
+    fn drop(&mut self) {
+        self.row.hide();
+        lock(&self.site.endpoints).remove(self.key);
     }
 }
 
-impl Drop for Listed {
+/// A peer's counters, likewise. What they count stays in its endpoint's totals.
+pub(crate) struct ListedPeer(Row);
+
+impl ListedPeer {
+    /// `name` is that of our endpoint.
+    pub fn new(site: &Site, name: &str, peer: &Peer, row: Row) -> Self {
+        let role = match peer.role {
+            Role::Publisher => Role::Subscriber,
+            Role::Subscriber => Role::Publisher,
+            Role::Server => Role::Client,
+            Role::Client => Role::Server,
+        };
+        if let Some(endpoint) = find(&lock(&site.endpoints), role, name) {
+            row.show_as_peer(endpoint, peer);
+        }
+        Self(row)
+    }
+}
+
+impl Drop for ListedPeer {
     fn drop(&mut self) {
-        lock(&self.site.rows).remove(self.key);
+        self.0.hide();
     }
 }
 
 /// A connected peer. Making this reports its arrival, and dropping it its departure.
 pub(crate) struct Presence {
     peer: Peer,
-    listed: Listed,
+    listed: ListedPeer,
+    site: Arc<Site>,
     /// Why it left, for the event.
     pub cause: Option<Error>,
     /// The stream's next message number when lag was last sampled.
@@ -189,25 +219,12 @@ pub(crate) struct Presence {
 impl Presence {
     /// `name` is that of our endpoint.
     pub fn new(site: &Arc<Site>, name: &str, peer: Peer, row: Row) -> Self {
-        let role = match peer.role {
-            Role::Publisher => Role::Subscriber,
-            Role::Subscriber => Role::Publisher,
-            Role::Server => Role::Client,
-            Role::Client => Role::Server,
-        };
-        let listed = Listed::new(
-            site,
-            Label {
-                role,
-                name: name.into(),
-                peer: Some(peer.clone()),
-            },
-            row,
-        );
+        let listed = ListedPeer::new(site, name, &peer, row);
         site.report(Event::PeerUp(peer.clone()));
         Self {
             peer,
             listed,
+            site: Arc::clone(site),
             cause: None,
             head_before: None,
             is_slow: false,
@@ -215,24 +232,30 @@ impl Presence {
     }
 
     pub fn site(&self) -> &Site {
-        &self.listed.site
+        &self.site
+    }
+
+    #[inline]
+    pub fn row(&self) -> &Row {
+        &self.listed.0
+    }
+
+    /// Takes our lag behind this publisher from `gauge`, whenever somebody asks.
+    pub fn gauge_lag(&self, gauge: LagGauge) {
+        self.row().gauge_lag(gauge);
     }
 
     /// Samples a subscriber that is at message `next` of a stream that has reached `head`. It is
     /// slow if it has yet to take what was already there at the sample before.
     pub fn sample_lag(&mut self, next: u64, head: u64) {
-        let lag = if is_before(next, head) {
-            head.wrapping_sub(next)
-        } else {
-            0
-        };
-        self.listed.row.set(Counter::Lag, lag);
+        let lag = lag(next, head);
+        self.row().set(Counter::Lag, lag);
         let is_slow = self
             .head_before
             .replace(head)
             .is_some_and(|before| is_before(next, before));
         if is_slow && !self.is_slow {
-            self.listed.site.report(Event::SlowPeer {
+            self.site.report(Event::SlowPeer {
                 peer: self.peer.clone(),
                 lag,
             });
@@ -241,9 +264,18 @@ impl Presence {
     }
 }
 
+/// How far message `next` is behind `head`.
+pub(crate) fn lag(next: u64, head: u64) -> u64 {
+    if is_before(next, head) {
+        head.wrapping_sub(next)
+    } else {
+        0
+    }
+}
+
 impl Drop for Presence {
     fn drop(&mut self) {
         let (peer, cause) = (self.peer.clone(), self.cause.take());
-        self.listed.site.report(Event::PeerDown { peer, cause });
+        self.site.report(Event::PeerDown { peer, cause });
     }
 }

@@ -1,6 +1,6 @@
 //! Snapshots of counters.
 
-use crate::counters::{Counter, Row};
+use crate::counters::{Counter, Values};
 use crate::events::{Peer, Role};
 
 /// Declares each field of [`Stats`] beside the counter that it reads.
@@ -8,23 +8,34 @@ macro_rules! stats {
     ($($(#[$doc:meta])+ $field:ident = $counter:ident;)+) => {
         /// The counters of one stream, subscriber, client or server, or of one of its peers.
         ///
-        /// Messages are counted without a peer; lag, frames and repairs for each peer.
+        /// An endpoint's are totals that include its peers, past and present, and so never fall. Its
+        /// `lag` is the largest of theirs. A stream's messages are the same for all its
+        /// subscribers, and are counted only on the publisher's own.
         #[derive(Debug, Clone, PartialEq, Eq)]
         #[non_exhaustive]
         pub struct Stats {
+            /// Tells this endpoint or peer from all others of its process, past or present.
+            pub id: u64,
+            /// The node's address, without its options.
+            pub address: String,
             /// What our end is.
             pub role: Role,
-            /// Its stream id, patterns or service.
+            /// Its stream id, patterns or service. A node's second of a kind has ` #2` after it.
             pub name: String,
+            /// A server's lane.
+            pub lane: Option<u16>,
             /// The peer that these counters are about, if they are not the endpoint's own.
             pub peer: Option<Peer>,
             $($(#[$doc])+ pub $field: u64,)+
         }
 
         impl Stats {
-            pub(crate) fn read(label: &Label, row: &Row) -> Self {
-                let Label { role, name, peer } = label.clone();
-                Self { role, name, peer, $($field: row.get(Counter::$counter),)+ }
+            pub(crate) fn new(id: u64, label: &Label, peer: Option<Peer>, values: &Values) -> Self {
+                let Label { role, name, address, lane } = label.clone();
+                Self {
+                    id, address, role, name, lane, peer,
+                    $($field: values[Counter::$counter as usize],)+
+                }
             }
         }
     };
@@ -39,13 +50,14 @@ stats! {
     messages_received = MessagesReceived;
     /// Their payload bytes.
     bytes_received = BytesReceived;
-    /// Sends refused for want of room.
+    /// Sends refused for want of room, and replies that had to wait for it.
     back_pressured = BackPressured;
-    /// Messages that a subscriber has yet to take, sampled four times a second.
+    /// Messages that a subscriber has yet to take, sampled four times a second. The publisher's
+    /// counters have it on every fabric, and the subscriber's on shared memory.
     lag = Lag;
     /// Messages reported as gaps.
     lost = Lost;
-    /// Connections made to replace one that was lost.
+    /// Connections that a subscriber or client made in place of one that was lost or ended.
     reconnects = Reconnects;
     /// Replies dropped because their request had already ended.
     late_replies = LateReplies;
@@ -71,10 +83,11 @@ stats! {
     foreign = Foreign;
 }
 
-/// Whose a row of counters is.
+/// Which endpoint a row of counters belongs to.
 #[derive(Debug, Clone)]
 pub(crate) struct Label {
     pub role: Role,
     pub name: String,
-    pub peer: Option<Peer>,
+    pub address: String,
+    pub lane: Option<u16>,
 }

@@ -52,7 +52,7 @@ impl Stream {
         address: &Address,
     ) -> Result<(Self, u16)> {
         let (id, subscribers) = (StreamId::random(), Arc::<AtomicUsize>::default());
-        let listed = site.endpoint(Role::Publisher, id.to_string());
+        let listed = site.endpoint(Role::Publisher, &id.to_string(), address);
         let (outlet, port) = if address.scheme == Scheme::Shm {
             let outlet = ShmPublisher::open(
                 &reactor.runtime,
@@ -114,7 +114,7 @@ impl Stream {
             && outlet.send_small(topic, bytes)
         {
             outlet.wake_sleepers();
-            self.listed.count_sent(bytes.len());
+            self.listed.row.count_sent(bytes.len());
             return Ok(());
         }
         self.send_any(topic, bytes)
@@ -141,7 +141,7 @@ impl Stream {
             }
             Outlet::Closed => return Err(SendError::Closed),
         }
-        self.listed.count_sent(bytes.len());
+        self.listed.row.count_sent(bytes.len());
         Ok(())
     }
 
@@ -382,6 +382,6 @@ impl Loan<'_> {
             (_, Outlet::Net(outlet)) => outlet.send_loan(self.topic, self.len),
             _ => {}
         }
-        self.stream.0.listed.count_sent(self.len);
+        self.stream.0.listed.row.count_sent(self.len);
     }
 }

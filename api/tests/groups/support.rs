@@ -25,7 +25,11 @@ pub fn publish(publisher: &mut Publisher, numbers: Range<u64>, len: usize) {
 
 /// The sum of one counter over a node's rows.
 pub fn total(node: &Node, counter: fn(&Stats) -> u64) -> u64 {
-    node.stats().iter().map(counter).sum()
+    node.stats()
+        .iter()
+        .filter(|stats| stats.peer.is_none())
+        .map(counter)
+        .sum()
 }
 
 /// The first of a node's events to display with `text` in it.

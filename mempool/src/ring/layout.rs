@@ -104,6 +104,8 @@ pub(super) enum Control {
     Sleepers,
     /// Not zero while the writer wants waking.
     WriterAsleep,
+    /// The number of the writer's next message, as of its last sample. Only for statistics.
+    Head,
     /// How far a reader has read.
     Cursor(usize),
     /// The number of the next message that it will read.
@@ -124,6 +126,7 @@ impl Control {
         match self {
             Self::Sleepers => 0,
             Self::WriterAsleep => 128,
+            Self::Head => 136,
             Self::Cursor(reader) => slot(reader),
             Self::Sequence(reader) => slot(reader) + 8,
             Self::Start(reader) => slot(reader) + 16,

@@ -36,6 +36,16 @@ impl Memory {
         is_admitted.then(|| self.control(Control::Sequence(reader)).load(Relaxed))
     }
 
+    /// Tells readers how far the stream has got.
+    pub fn note_head(&self, sequence: u64) {
+        self.control(Control::Head).store(sequence, Relaxed);
+    }
+
+    /// What [`Memory::note_head`] was last told, in any process.
+    pub fn head(&self) -> u64 {
+        self.control(Control::Head).load(Relaxed)
+    }
+
     /// The readers that asked to be woken, who must ask again.
     pub fn take_sleepers(&self) -> impl Iterator<Item = usize> + use<> {
         let sleepers = self.control(Control::Sleepers).swap(0, SeqCst);

@@ -14,7 +14,7 @@ use crate::clock::earlier;
 use crate::error::{Error, ErrorKind, Result, protocol};
 use crate::events::{Role, StreamId};
 use crate::fabric::Door;
-use crate::site::{Listed, Presence, Site, refusal};
+use crate::site::{ListedPeer, Presence, Site, refusal};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 
@@ -40,7 +40,7 @@ pub(super) struct Dial {
     door: Door,
     pub name: String,
     /// The counters of its group, if it is in one.
-    pub group_row: Option<Listed>,
+    pub group_row: Option<ListedPeer>,
     purpose: Purpose,
     born: Instant,
     resume: Option<(u64, Arc<AtomicU64>)>,

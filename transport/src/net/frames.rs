@@ -7,6 +7,7 @@ use std::rc::Rc;
 
 use verbus_proto::record::{self, Record};
 
+use crate::counters::Row;
 use crate::error::{Error, Result, protocol};
 use crate::fabric::Frame;
 use crate::reactor::Reactor;
@@ -25,6 +26,13 @@ impl Frames {
             connection,
             frame: None,
         }
+    }
+
+    /// The peer's counters.
+    pub fn row(&self) -> Row {
+        self.reactor.network().connections[self.connection]
+            .row
+            .clone()
     }
 
     /// The next record that has arrived. The error says why there will be no more.

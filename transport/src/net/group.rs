@@ -15,8 +15,7 @@ use super::stream::{Stream, Subscription};
 use crate::error::Error;
 use crate::events::{Event, Peer, Role};
 use crate::fabric::NewLink;
-use crate::site::{Listed, Presence};
-use crate::stats::Label;
+use crate::site::{ListedPeer, Presence};
 
 /// A stream's group.
 pub(super) struct Broadcast {
@@ -81,7 +80,7 @@ impl Network {
 
     /// Says which interface is in use, and lists the group's counters.
     pub(super) fn joined(&mut self, owner: Owner, new: NewLink) {
-        let (site, role, their_role, name, listed) = match owner {
+        let (site, role, name, listed) = match owner {
             Owner::Stream(key) => {
                 let Stream {
                     site,
@@ -89,19 +88,12 @@ impl Network {
                     group_row,
                     ..
                 } = &mut self.streams[key];
-                (
-                    &*site,
-                    Role::Publisher,
-                    Role::Subscriber,
-                    id.to_string(),
-                    group_row,
-                )
+                (&*site, Role::Subscriber, id.to_string(), group_row)
             }
             Owner::Dial(key) => {
                 let dial = &mut self.dials[key];
                 (
                     &dial.site,
-                    Role::Subscriber,
                     Role::Publisher,
                     dial.name.clone(),
                     &mut dial.group_row,
@@ -116,13 +108,13 @@ impl Network {
             group: remote.clone(),
             interface: local.clone(),
         });
-        let peer = Some(Peer {
-            role: their_role,
+        let peer = Peer {
+            role,
             remote,
             local,
             stream: None,
-        });
-        listed.get_or_insert_with(|| Listed::new(site, Label { role, name, peer }, row));
+        };
+        listed.get_or_insert_with(|| ListedPeer::new(site, &name, &peer, row));
     }
 
     /// Takes a member's arrival, or its departure and perhaps the cause.

@@ -17,7 +17,7 @@ use crate::error::{Error, Result, protocol};
 use crate::fabric::Door;
 use crate::reactor::Reactor;
 use crate::rpc::{Arrival, LaneInfo, Pipe, Receiver, Sender, body_len_max};
-use crate::site::Site;
+use crate::site::{Listed, Site};
 
 /// Keeps a connection until both halves of its pipe are gone.
 struct Shared {
@@ -108,6 +108,7 @@ fn pipe(reactor: &Rc<Reactor>, site: &Site, connection: usize) -> Pipe {
     );
     let sender = Sender::Net(NetSender(Rc::clone(&shared)));
     Pipe {
+        row: frames.row(),
         sender,
         receiver: Receiver::Net(NetReceiver {
             frames,
@@ -124,22 +125,29 @@ pub(crate) struct NetDialler {
     site: Arc<Site>,
     address: Address,
     service: String,
+    /// The client's name in the statistics.
+    name: String,
     dials: BTreeMap<Door, usize>,
 }
 
 impl NetDialler {
     pub fn open(
         reactor: &Rc<Reactor>,
-        site: &Arc<Site>,
+        client: &Listed,
         address: &Address,
         service: &str,
     ) -> Result<Self> {
-        let (reactor, site, address) = (Rc::clone(reactor), Arc::clone(site), address.clone());
+        let (reactor, site, address) = (
+            Rc::clone(reactor),
+            Arc::clone(&client.site),
+            address.clone(),
+        );
         let mut dialler = Self {
             reactor,
             site,
             address,
             service: service.into(),
+            name: client.name.clone(),
             dials: BTreeMap::new(),
         };
         dialler.add(Door::AnyLane)?;
@@ -154,7 +162,7 @@ impl NetDialler {
             &self.site,
             &self.address,
             door,
-            &self.service,
+            &self.name,
             purpose,
         )?;
         self.dials.insert(door, key);

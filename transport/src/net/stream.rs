@@ -16,7 +16,7 @@ use crate::address::{Address, Slow};
 use crate::error::Result;
 use crate::events::{Role, StreamId};
 use crate::fabric::Door;
-use crate::site::{LAG_PERIOD, Listed, Presence, Site};
+use crate::site::{LAG_PERIOD, ListedPeer, Presence, Site};
 
 pub(super) struct Subscription {
     pub connection: usize,
@@ -40,7 +40,7 @@ pub(super) struct Stream {
     pub site: Arc<Site>,
     /// Its group, if it is sent to one, and that group's counters.
     pub broadcast: Option<Broadcast>,
-    pub group_row: Option<Listed>,
+    pub group_row: Option<ListedPeer>,
     pub id: StreamId,
     born: Instant,
     pub subscribers: Arc<AtomicUsize>,

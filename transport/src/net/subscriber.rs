@@ -13,6 +13,7 @@ use verbus_proto::topic::Filter;
 use super::dial::Welcome;
 use super::frames::Frames;
 use crate::address::Address;
+use crate::counters::Row;
 use crate::error::{Error, Result, protocol};
 use crate::events::StreamId;
 use crate::fabric::Door;
@@ -33,6 +34,7 @@ struct Heard {
 struct Reading {
     heard: Heard,
     frames: Frames,
+    row: Row,
     progress: Arc<AtomicU64>,
 }
 
@@ -66,7 +68,7 @@ impl NetSubscriber {
             &listed.site,
             address,
             Door::Stream,
-            &listed.label.name,
+            &listed.name,
             purpose,
         )?;
         Ok(Self {
@@ -156,9 +158,11 @@ impl NetSubscriber {
                     }
                 }
             };
+            let frames = Frames::new(&self.reactor, connection);
             self.readings.push(Reading {
                 heard,
-                frames: Frames::new(&self.reactor, connection),
+                row: frames.row(),
+                frames,
                 progress,
             });
         }
@@ -170,13 +174,14 @@ impl NetSubscriber {
         let reading = self.readings.remove(self.turn);
         let successor = self.reactor.network().connections[reading.frames.connection].successor;
         let (id, has_ended) = (reading.heard.id, reading.heard.has_ended);
+        let row = reading.row.clone();
         // Only the last stream at a unicast address can come back.
         self.parted
             .truncate(if self.is_group { PARTED_MAX - 1 } else { 0 });
         self.parted
             .push_front(reading.hang_up((!has_ended).then_some(cause)));
         if !has_ended {
-            deliver(id, self.reception.note(id, Delivery::Interrupted));
+            deliver(id, self.reception.note(&row, id, Delivery::Interrupted));
         }
         let is_read = |id: &StreamId| self.readings.iter().any(|reading| reading.heard.id == *id);
         if let Some(successor) = successor.filter(is_read) {
@@ -198,6 +203,7 @@ impl Reading {
         let Self {
             heard,
             frames,
+            row,
             progress,
         } = self;
         let (mut items, mut messages, mut bytes_read, mut failure) = (0, 0, 0, None);
@@ -215,7 +221,7 @@ impl Reading {
                 Ok(Some(Delivery::End)) if std::mem::replace(&mut heard.has_ended, true) => {
                     continue;
                 }
-                Ok(Some(other)) => deliver(heard.id, reception.note(heard.id, other)),
+                Ok(Some(other)) => deliver(heard.id, reception.note(row, heard.id, other)),
                 Ok(None) => continue,
                 Err(cause) => {
                     failure = Some(cause);
@@ -226,7 +232,7 @@ impl Reading {
         }
         frames.pause();
         progress.store(heard.inbound.delivered_until(), Ordering::Relaxed);
-        reception.listed.count_received(messages, bytes_read);
+        row.count_received(messages, bytes_read);
         (items, failure)
     }
 

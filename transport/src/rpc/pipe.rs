@@ -3,6 +3,7 @@
 use verbus_mempool::ring::Read;
 use verbus_proto::record::{self, Kind};
 
+use crate::counters::Row;
 use crate::error::{Error, Result, protocol};
 use crate::net::{NetReceiver, NetSender};
 use crate::shm::{ShmReceiver, ShmSender};
@@ -11,6 +12,8 @@ use crate::shm::{ShmReceiver, ShmSender};
 pub(crate) struct Pipe {
     pub sender: Sender,
     pub receiver: Receiver,
+    /// The peer's counters.
+    pub row: Row,
 }
 
 /// What a lane says of itself.

@@ -3,20 +3,19 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
-use std::sync::Arc;
 
 use verbus_proto::handshake::{REASON_LEN_MAX, cut};
 use verbus_proto::record::{Kind, Malformed};
 
 use super::pipe::{Incoming, Pipe, Receiver, Sender};
 use crate::address::Wait;
-use crate::counters::Counter;
+use crate::counters::{Counter, Row};
 use crate::error::{Error, ErrorKind, Result, SendError, protocol, too_large};
-use crate::events::{Event, Role};
+use crate::events::Event;
 use crate::net::NetAcceptor;
 use crate::reactor::{Reactor, Ready};
 use crate::shm::ShmAcceptor;
-use crate::site::{Listed, Site};
+use crate::site::Listed;
 
 pub(crate) enum Acceptor {
     Shm(ShmAcceptor),
@@ -25,7 +24,6 @@ pub(crate) enum Acceptor {
 
 /// What the server and all its reply handles share.
 struct Common {
-    listed: Listed,
     len_max: usize,
     /// Some client has replies that its pipe could not take.
     has_overflow: Cell<bool>,
@@ -49,6 +47,7 @@ struct Outlet {
 
 struct Return {
     outlet: RefCell<Outlet>,
+    row: Row,
     common: Rc<Common>,
 }
 
@@ -70,9 +69,9 @@ impl Return {
                 bytes: bytes.to_vec(),
             });
             self.common.has_overflow.set(true);
-            self.common.listed.row.add(Counter::BackPressured, 1);
+            self.row.add(Counter::BackPressured, 1);
         }
-        self.common.listed.count_sent(bytes.len());
+        self.row.count_sent(bytes.len());
     }
 
     /// Sends what has waited, and returns whether some still does.
@@ -197,30 +196,23 @@ pub struct Server {
     unanswered_max: usize,
     common: Rc<Common>,
     acceptor: Acceptor,
+    listed: Listed,
     reactor: Rc<Reactor>,
 }
 
 impl Server {
-    pub(crate) fn new(
-        reactor: &Rc<Reactor>,
-        site: &Arc<Site>,
-        service: &str,
-        acceptor: Acceptor,
-    ) -> Self {
-        let (listed, options) = (
-            site.endpoint(Role::Server, service.into()),
-            &site.address.options,
-        );
+    pub(crate) fn new(reactor: &Rc<Reactor>, listed: Listed, acceptor: Acceptor) -> Self {
+        let options = &listed.site.address.options;
         Self {
             guests: Vec::new(),
             active: VecDeque::new(),
             unanswered_max: options.in_flight,
             common: Rc::new(Common {
-                listed,
                 len_max: options.max_message,
                 has_overflow: Cell::new(false),
             }),
             acceptor,
+            listed,
             reactor: Rc::clone(reactor),
         }
     }
@@ -277,7 +269,7 @@ impl Server {
                         reply.fail(&too_large(letter.len, self.common.len_max));
                     } else {
                         handle(letter.schema, letter.bytes, reply);
-                        self.common.listed.count_received(1, letter.len);
+                        guest.way.row.count_received(1, letter.len);
                     }
                     continue;
                 }
@@ -321,7 +313,15 @@ impl Server {
                 Acceptor::Shm(acceptor) => acceptor.next().map(|pipe| (free(), pipe)),
                 Acceptor::Net(acceptor) => acceptor.next(),
             };
-            let Some((index, Pipe { sender, receiver })) = arrival else {
+            let Some((
+                index,
+                Pipe {
+                    sender,
+                    receiver,
+                    row,
+                },
+            )) = arrival
+            else {
                 return;
             };
             let outlet = RefCell::new(Outlet {
@@ -330,6 +330,7 @@ impl Server {
             });
             let way = Rc::new(Return {
                 outlet,
+                row,
                 common: Rc::clone(&self.common),
             });
             self.guests
@@ -404,7 +405,7 @@ impl Ready for Flushable<'_> {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        let site = &self.common.listed.site;
+        let site = &self.listed.site;
         self.flush();
         while self.common.has_overflow.get() {
             if !self

@@ -7,12 +7,11 @@ use std::time::{Duration, Instant};
 
 use verbus_proto::handshake::Answer;
 
-use super::socket::{Connection, Input, label};
 use super::watch::Watch;
 use crate::control::{Next, Task, TaskHandle, TaskWaker, Turn};
 use crate::error::{Error, Result, protocol};
 use crate::events::{Peer, Role};
-use crate::rendezvous::Rendezvous;
+use crate::rendezvous::{Connection, Input, Rendezvous, label};
 use crate::runtime::Runtime;
 use crate::site::{Site, refusal};
 

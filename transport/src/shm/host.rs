@@ -7,11 +7,10 @@ use std::time::{Duration, Instant};
 
 use verbus_proto::handshake::{Answer, Hello};
 
-use super::socket::{Connection, Input, Listener, label};
 use crate::control::{Next, Task, Turn};
 use crate::error::Error;
 use crate::events::{Peer, Role};
-use crate::rendezvous::Rendezvous;
+use crate::rendezvous::{Connection, Input, Listener, Rendezvous, label};
 use crate::site::{LAG_PERIOD, Site};
 
 /// How long a connection may take to greet, and how many may be doing so.
@@ -52,7 +51,6 @@ pub(super) struct Hosting<H: Host> {
     host: H,
     site: Arc<Site>,
     prefix: String,
-    directory: Arc<Rendezvous>,
     is_watched: bool,
     next_sample: Instant,
 }
@@ -68,7 +66,6 @@ impl<H: Host> Hosting<H> {
             host,
             site: Arc::clone(site),
             prefix,
-            directory,
             is_watched: false,
             next_sample: Instant::now() + LAG_PERIOD,
         })
@@ -76,12 +73,7 @@ impl<H: Host> Hosting<H> {
 
     /// Whether another live socket has the same prefix.
     pub fn has_rival(&self) -> bool {
-        let is_live = |name: &String| !matches!(Connection::dial(&self.directory, name), Ok(None));
-        self.directory
-            .list(&self.prefix)
-            .iter()
-            .filter(|name| **name != self.listener.name)
-            .any(is_live)
+        self.listener.has_rival(&self.prefix)
     }
 
     fn meet(&mut self, connection: Connection, deadline: Instant, now: Instant) {
@@ -118,20 +110,6 @@ impl<H: Host> Hosting<H> {
         self.site.screen(&peer, &hello)?;
         self.host.admit(connection, peer, hello, files)
     }
-
-    /// Listens again if somebody has removed our socket, or the whole directory.
-    fn restore_listener(&mut self) {
-        if self.directory.entry(&self.listener.name).exists() {
-            return;
-        }
-        if let Ok(directory) = self.directory.reopen().map(Arc::new)
-            && let Ok(listener) = Listener::open_as(&directory, &self.listener.name)
-        {
-            // The old one removes its name when dropped, which is the new one's name too.
-            std::mem::replace(&mut self.listener, listener).abandon();
-            (self.directory, self.is_watched) = (directory, false);
-        }
-    }
 }
 
 impl<H: Host> Task for Hosting<H> {
@@ -141,7 +119,7 @@ impl<H: Host> Task for Hosting<H> {
             self.guests
                 .iter_mut()
                 .for_each(|(_, guest)| self.host.sample(guest));
-            self.restore_listener();
+            self.is_watched &= !self.listener.restore();
         }
         self.is_watched = self.is_watched || turn.watch(&self.listener).is_ok();
         // Departures first: they free the places that arrivals need.

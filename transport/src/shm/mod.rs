@@ -9,7 +9,6 @@ mod host;
 mod pipe;
 mod publisher;
 mod ring_end;
-mod socket;
 mod subscriber;
 mod watch;
 

@@ -11,17 +11,16 @@ use verbus_proto::record::Kind;
 use super::finder::{Finding, Visitor, find};
 use super::host::{Host, Hosting, apology};
 use super::ring_end::{Gone, GoneGuard, open_ring};
-use super::socket::Connection;
 use crate::control::TaskHandle;
 use crate::error::{Error, ErrorKind, Result, protocol};
 use crate::events::{Peer, Role};
 use crate::mailbox::Mailbox;
-use crate::rendezvous::Rendezvous;
+use crate::rendezvous::{Connection, Rendezvous};
 use crate::rpc::{
     Arrival, CLIENTS_MAX, LaneInfo, Pipe, Receiver, Sender, body_len_max, service_taken,
 };
 use crate::runtime::Runtime;
-use crate::site::{Presence, Site};
+use crate::site::{Listed, Presence, Site};
 use crate::wakeup::Wakeup;
 
 /// Each ring has one reader.
@@ -111,6 +110,7 @@ struct Halves(ShmSender, ShmReceiver);
 impl From<Halves> for Pipe {
     fn from(Halves(sender, receiver): Halves) -> Self {
         Self {
+            row: receiver.presence.row().clone(),
             sender: Sender::Shm(sender),
             receiver: Receiver::Shm(receiver),
         }
@@ -146,17 +146,11 @@ impl Theirs {
         Ok(Self(reader, memory, Arc::new(wakeup)))
     }
 
-    fn join(
-        self,
-        writer: Writer,
-        site: &Arc<Site>,
-        service: &str,
-        peer: Peer,
-    ) -> (Halves, GoneGuard) {
+    fn join(self, writer: Writer, site: &Arc<Site>, name: &str, peer: Peer) -> (Halves, GoneGuard) {
         let (Self(reader, memory, wakeup), gone) = (self, Gone::default());
         let (guard, presence) = (
             gone.guard(&site.wakeup),
-            Presence::new(site, service, peer, site.counters.row()),
+            Presence::new(site, name, peer, site.counters.row()),
         );
         let sender = ShmSender {
             writer,
@@ -289,11 +283,13 @@ pub(crate) struct ShmDialler {
 }
 
 impl ShmDialler {
-    pub fn open(runtime: &Runtime, site: &Arc<Site>, service: &str) -> Result<Self> {
+    pub fn open(runtime: &Runtime, client: &Listed, service: &str) -> Result<Self> {
+        let site = &client.site;
         let news = Mailbox::new(ARRIVALS_MAX, Arc::clone(&site.wakeup));
         let visitor = Calling {
             site: Arc::clone(site),
             service: service.into(),
+            name: client.name.clone(),
             news: Arc::clone(&news),
         };
         Ok(Self {
@@ -318,6 +314,8 @@ impl ShmDialler {
 struct Calling {
     site: Arc<Site>,
     service: String,
+    /// The client's name in the statistics.
+    name: String,
     news: Arc<Mailbox<News>>,
 }
 
@@ -354,7 +352,7 @@ impl Visitor for Calling {
             return Err(protocol("the peer is not a server"));
         };
         let (halves, guard) =
-            Theirs::open(&self.site, files)?.join(writer, &self.site, &self.service, peer);
+            Theirs::open(&self.site, files)?.join(writer, &self.site, &self.name, peer);
         let posted = self.news.post(Ok((
             LaneInfo {
                 lane,

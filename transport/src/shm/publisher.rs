@@ -12,12 +12,12 @@ use verbus_proto::record::Kind;
 use verbus_proto::topic::{Topic, Topics};
 
 use super::host::{Host, Hosting, apology};
-use super::socket::Connection;
 use crate::address::Slow;
 use crate::control::TaskHandle;
 use crate::counters::{Counter, Row};
 use crate::error::{Error, Result};
 use crate::events::{Peer, Role, StreamId};
+use crate::rendezvous::Connection;
 use crate::runtime::{Runtime, lock};
 use crate::site::{Presence, Site};
 use crate::wakeup::Wakeup;
@@ -305,6 +305,13 @@ impl StreamHost {
     }
 }
 
+impl Drop for StreamHost {
+    /// Subscribers may be reading for a long time yet, and measure their lag against this.
+    fn drop(&mut self) {
+        self.memory.note_head(self.head());
+    }
+}
+
 impl Host for StreamHost {
     const GUEST: Role = Role::Subscriber;
     type Guest = Seat;
@@ -370,6 +377,7 @@ impl Host for StreamHost {
     }
 
     fn sample(&mut self, seat: &mut Seat) {
+        self.memory.note_head(self.head());
         if let Some(next) = self.memory.reader_sequence(seat.slot) {
             seat.presence.sample_lag(next, self.head());
         }

@@ -13,14 +13,14 @@ use verbus_proto::topic::Filter;
 use super::finder::{Finding, Visitor, find};
 use super::publisher::socket_prefix;
 use super::ring_end::{Gone, GoneGuard, open_ring};
-use super::socket::Connection;
 use crate::error::{Error, ErrorKind, Result, protocol};
 use crate::events::{Peer, Role, StreamId};
 use crate::mailbox::Mailbox;
 use crate::reactor::Ready;
 use crate::reception::Reception;
+use crate::rendezvous::Connection;
 use crate::runtime::Runtime;
-use crate::site::{Presence, Site};
+use crate::site::{Presence, Site, lag};
 use crate::wakeup::Wakeup;
 
 /// The most streams that wait for a subscriber to poll. Each holds a ring.
@@ -60,7 +60,7 @@ impl ShmSubscriber {
         let arrivals = Mailbox::new(ARRIVALS_MAX, Arc::clone(&site.wakeup));
         let visitor = Subscribing {
             site: Arc::clone(&site),
-            name: reception.listed.label.name.clone(),
+            name: reception.listed.name.clone(),
             filter: Arc::new(Filter::new(patterns)),
             born: Instant::now(),
             arrivals: Arc::clone(&arrivals),
@@ -177,7 +177,9 @@ impl Source {
                     },
                 );
                 if items > before {
-                    reception.listed.count_received(items - before, bytes_read);
+                    self.presence
+                        .row()
+                        .count_received(items - before, bytes_read);
                 }
                 let is_dry = items < limit && !reader.is_ready();
                 if (is_dry || reader.must_publish()) && reader.publish(sequence) {
@@ -219,7 +221,7 @@ impl Source {
                 let sequence = self.inbound.next;
                 self.inbound.next = sequence.wrapping_add(1);
                 if let Some(topic) = self.inbound.bindings.wanted(tag) {
-                    reception.listed.count_received(1, bytes.len());
+                    self.presence.row().count_received(1, bytes.len());
                     deliver(
                         self.id,
                         Delivery::Message {
@@ -241,7 +243,12 @@ impl Source {
         };
         let delivery = self.handle(rare);
         delivery
-            .map(|delivery| deliver(self.id, reception.note(self.id, delivery)))
+            .map(|delivery| {
+                deliver(
+                    self.id,
+                    reception.note(self.presence.row(), self.id, delivery),
+                )
+            })
             .is_some()
     }
 
@@ -401,6 +408,11 @@ impl Visitor for Subscribing {
             presence: Presence::new(&self.site, &self.name, peer, self.site.counters.row()),
             is_finished: false,
         };
+        let (ring, slot) = (source.memory.clone(), source.slot);
+        source.presence.gauge_lag(Box::new(move || {
+            ring.reader_sequence(slot)
+                .map_or(0, |next| lag(next, ring.head()))
+        }));
         self.arrivals
             .post(Box::new(source))
             .map_err(|_| backlog_error())?;

@@ -86,7 +86,11 @@ impl WatchedNode {
 
     /// One counter, summed over the node's endpoints and peers.
     pub fn total(&self, counter: impl Fn(&Stats) -> u64) -> u64 {
-        self.stats().iter().map(counter).sum()
+        self.stats()
+            .iter()
+            .filter(|stats| stats.peer.is_none())
+            .map(counter)
+            .sum()
     }
 
     /// Lets the network run for a moment.

@@ -5,9 +5,8 @@ mod sending;
 mod waiting;
 
 use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Instant;
 
 use slab::Slab;
@@ -15,13 +14,12 @@ use verbus_proto::pending::Pending;
 
 use super::pipe::{Arrival, LaneInfo, Receiver, Sender};
 use crate::clock::Occasionally;
-use crate::counters::Counter;
+use crate::counters::{Counter, Row};
 use crate::error::{CallError, Error, ErrorKind};
-use crate::events::Role;
 use crate::net::NetDialler;
 use crate::reactor::Reactor;
 use crate::shm::ShmDialler;
-use crate::site::{Listed, Site};
+use crate::site::Listed;
 
 /// A reply's schema id and bytes, or why there is none.
 pub type Outcome<'a> = Result<(u32, &'a [u8]), CallError>;
@@ -47,6 +45,7 @@ struct Lane {
     sender: RefCell<Sender>,
     receiver: Receiver,
     info: LaneInfo,
+    row: Row,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -94,7 +93,9 @@ pub struct Client {
     clock: Occasionally,
     /// A wait may have ended at a deadline, so the next poll must look at the clock.
     has_waited: Cell<bool>,
-    has_lost_a_lane: bool,
+    /// The lanes that have ever been connected.
+    lanes_met: BTreeSet<u16>,
+    service: String,
     len_max: usize,
     listed: Listed,
     dialler: Dialler,
@@ -104,12 +105,12 @@ pub struct Client {
 impl Client {
     pub(crate) fn new(
         reactor: &Rc<Reactor>,
-        site: &Arc<Site>,
+        listed: Listed,
         service: &str,
         dialler: Dialler,
     ) -> Self {
         Self {
-            pending: Pending::new(site.address.options.in_flight, 0),
+            pending: Pending::new(listed.site.address.options.in_flight, 0),
             earliest: None,
             connections: Slab::new(),
             lanes: Vec::new(),
@@ -122,9 +123,10 @@ impl Client {
             failure: None,
             clock: Occasionally::default(),
             has_waited: Cell::new(false),
-            has_lost_a_lane: false,
-            len_max: site.address.options.max_message,
-            listed: site.endpoint(Role::Client, service.into()),
+            lanes_met: BTreeSet::new(),
+            service: service.into(),
+            len_max: listed.site.address.options.max_message,
+            listed,
             dialler,
             reactor: Rc::clone(reactor),
         }
@@ -163,14 +165,14 @@ impl Client {
                     let key = self.connections.insert(Lane {
                         sender: pipe.sender.into(),
                         receiver: pipe.receiver,
+                        row: pipe.row,
                         info,
                     });
                     self.lanes.resize(info.lanes.into(), None);
                     (self.lanes[usize::from(info.lane)], self.turn) = (Some(key), 0);
-                    self.listed.row.add(
-                        Counter::Reconnects,
-                        std::mem::take(&mut self.has_lost_a_lane).into(),
-                    );
+                    if !self.lanes_met.insert(info.lane) {
+                        self.listed.row.add(Counter::Reconnects, 1);
+                    }
                     None
                 }
                 Arrival::Failure(cause) => Some(cause),
@@ -200,7 +202,6 @@ impl Client {
         self.lanes
             .iter_mut()
             .for_each(|lane| _ = lane.take_if(|live| *live == key));
-        self.has_lost_a_lane = true;
         let cause = cause.at(format_args!(
             "{}: lost the server",
             self.listed.site.address

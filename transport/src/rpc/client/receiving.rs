@@ -95,10 +95,10 @@ impl Client {
                     .is_some_and(|request| request.stage == Stage::Sent(key))
                 {
                     handle(&mut self.pending, letter.id, outcome);
-                    self.listed.count_received(1, letter.len);
+                    lane.row.count_received(1, letter.len);
                     handled += 1;
                 } else {
-                    self.listed.row.add(Counter::LateReplies, 1);
+                    lane.row.add(Counter::LateReplies, 1);
                 }
             };
             lane.receiver.pause();
@@ -135,7 +135,7 @@ impl Client {
         if self.earliest.is_some_and(|earliest| now < earliest) {
             return;
         }
-        let (address, service) = (&self.listed.site.address, &self.listed.label.name);
+        let (address, service) = (&self.listed.site.address, &self.service);
         let timed_out = |what: String| Error::new(ErrorKind::TimedOut, what).at(address);
         self.earliest = None;
         for (id, request) in self

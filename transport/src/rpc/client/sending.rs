@@ -36,7 +36,6 @@ impl Client {
             self.earliest = Some(deadline);
         }
         self.refused = None;
-        self.listed.count_sent(bytes.len());
         Ok(id)
     }
 
@@ -85,6 +84,7 @@ impl Client {
                 if matches!(route, Route::Any) {
                     self.turn = index;
                 }
+                lane.row.count_sent(bytes.len());
                 return Ok(Some(key));
             }
         }

@@ -1,19 +1,22 @@
-//! Counters: single-writer words in a mapped file, one row for each stream and each peer.
+//! Counters: single-writer words in a mapped file, one row for each endpoint and each peer.
+//!
+//! Each thing is counted once, on a peer's row where there is one. Readers add up the totals.
 
-use std::fs::File;
-use std::io;
+mod layout;
+mod snapshot;
+mod table;
+#[cfg(test)]
+mod tests;
+
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
 
-use memmap2::MmapRaw;
-use rustix::fs::{MemfdFlags, memfd_create};
-
-use crate::runtime::lock;
-
-/// Rows past this many still count, but in private memory.
-const ROWS: usize = 16_384;
-const WORDS_PER_ROW: usize = 32;
+use layout::Words;
+pub(crate) use snapshot::{Values, read_foreign};
+pub use table::Counters;
+use table::Home;
+pub(crate) use table::{LagGauge, file_name};
 
 /// A word of a row. The numbers are part of the file's format: append, never reorder.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -58,89 +61,40 @@ pub enum Counter {
     Foreign,
 }
 
-type Words = [AtomicU64; WORDS_PER_ROW];
-
-struct Table {
-    map: MmapRaw,
-    free: Mutex<FreeRows>,
-}
-
-#[derive(Default)]
-struct FreeRows {
-    returned: Vec<usize>,
-    ever_used: usize,
-}
-
-/// One context's table of rows.
-#[derive(Clone)]
-pub struct Counters(Arc<Table>);
-
-impl Counters {
-    /// Maps an empty table. Memory is spent only on rows in use.
-    pub fn new() -> io::Result<Self> {
-        let file = File::from(memfd_create("verbus-counters", MemfdFlags::CLOEXEC)?);
-        file.set_len((ROWS * size_of::<Words>()) as u64)?;
-        Ok(Self(Arc::new(Table {
-            map: MmapRaw::map_raw(&file)?,
-            free: Mutex::default(),
-        })))
-    }
-
-    /// A row of zeros, which returns to the table when its last clone is dropped.
-    pub fn row(&self) -> Row {
-        let mut free = lock(&self.0.free);
-        let unused = (free.ever_used < ROWS).then_some(free.ever_used);
-        let Some(index) = free.returned.pop().or(unused) else {
-            return Row::private();
-        };
-        free.ever_used = free.ever_used.max(index + 1);
-        // SAFETY: `index < ROWS`, so the row is inside the page-aligned mapping.
-        let words = unsafe { &*self.0.map.as_mut_ptr().cast::<Words>().add(index) };
-        words.iter().for_each(|word| word.store(0, Relaxed));
-        Row {
-            words: words.into(),
-            _home: Arc::new(Home::Table(Arc::clone(&self.0), index)),
-        }
-    }
-}
-
-enum Home {
-    Table(Arc<Table>, usize),
-    Private(Box<Words>),
-}
-
-impl Drop for Home {
-    fn drop(&mut self) {
-        if let Self::Table(table, index) = self {
-            lock(&table.free).returned.push(*index);
-        }
-    }
-}
-
 /// The counters of one stream or peer. Each word has one writer at a time, so counting is a
 /// plain load and store.
 #[derive(Clone)]
 pub struct Row {
     words: NonNull<Words>,
-    _home: Arc<Home>,
+    home: Arc<Home>,
 }
 
-// SAFETY: a `Row` is a shared reference to atomics that `_home` keeps alive.
+// SAFETY: a `Row` is a shared reference to atomics that `home` keeps alive.
 unsafe impl Send for Row {}
 // SAFETY: as above.
 unsafe impl Sync for Row {}
 
 impl Row {
-    /// A row in no table.
-    pub fn private() -> Self {
-        let home = Arc::new(Home::Private(Box::default()));
-        let Home::Private(words) = &*home else {
-            unreachable!("made just above")
-        };
+    fn new(home: Home) -> Self {
+        let home = Arc::new(home);
         Self {
-            words: NonNull::from(&**words),
-            _home: home,
+            words: home.words().into(),
+            home,
         }
+    }
+
+    /// Counts a message accepted for sending.
+    #[inline]
+    pub(crate) fn count_sent(&self, bytes: usize) {
+        self.add(Counter::MessagesSent, 1);
+        self.add(Counter::BytesSent, bytes as u64);
+    }
+
+    /// Counts messages handed to the application.
+    #[inline]
+    pub(crate) fn count_received(&self, messages: usize, bytes: usize) {
+        self.add(Counter::MessagesReceived, messages as u64);
+        self.add(Counter::BytesReceived, bytes as u64);
     }
 
     /// Adds to a total.
@@ -163,7 +117,7 @@ impl Row {
 
     #[inline]
     fn word(&self, counter: Counter) -> &AtomicU64 {
-        // SAFETY: `_home` keeps the words alive, and they are only ever shared.
+        // SAFETY: `home` keeps the words alive, and they are only ever shared.
         unsafe { &self.words.as_ref()[counter as usize] }
     }
 }

@@ -11,9 +11,9 @@ use rustix::net::{
     SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 
+use super::Rendezvous;
 use crate::error::{Error, Result};
 use crate::events::random_id;
-use crate::rendezvous::Rendezvous;
 
 /// A socket that is not yet listening has this prefix, so that nobody dials it.
 const UNBORN: &str = "@new.";
@@ -28,19 +28,17 @@ fn new_socket() -> rustix::io::Result<OwnedFd> {
 }
 
 /// A listening socket, and its entry in the directory.
-pub(super) struct Listener {
+pub(crate) struct Listener {
     socket: OwnedFd,
     directory: Arc<Rendezvous>,
     /// Ends in a random number. No other listener ever has it, so anyone may remove a dead one.
-    pub name: String,
+    name: String,
 }
 
 impl Listener {
     /// Listens under a new name that starts with `prefix`, and clears away the dead.
     pub fn open(directory: &Arc<Rendezvous>, prefix: &str) -> Result<Self> {
-        for name in directory.list("").iter().filter(|name| name.contains('@')) {
-            let _ = Connection::dial(directory, name);
-        }
+        directory.sweep();
         Self::open_as(directory, &format!("{prefix}{:016x}", random_id()))
     }
 
@@ -72,9 +70,33 @@ impl Listener {
         })
     }
 
-    /// Closes the socket and leaves the directory as it is.
-    pub fn abandon(mut self) {
-        self.name.clear();
+    /// Listens again if somebody has removed the socket, or the whole directory. Returns whether
+    /// it has, and so has a new descriptor.
+    pub fn restore(&mut self) -> bool {
+        if self.directory.entry(&self.name).exists() {
+            return false;
+        }
+        let directory = self.directory.reopen().map(Arc::new);
+        let Ok(new) = directory.and_then(|directory| Self::open_as(&directory, &self.name)) else {
+            return false;
+        };
+        tracing::info!(
+            socket = self.name,
+            "listening again, as the socket was removed"
+        );
+        // The old one removes its name when dropped, which is the new one's name too.
+        std::mem::replace(self, new).name.clear();
+        true
+    }
+
+    /// Whether another live socket has a name that starts with `prefix`.
+    pub fn has_rival(&self, prefix: &str) -> bool {
+        let is_live = |name: &String| !matches!(Connection::dial(&self.directory, name), Ok(None));
+        self.directory
+            .list(prefix)
+            .iter()
+            .filter(|name| **name != self.name)
+            .any(is_live)
     }
 
     pub fn accept(&self) -> io::Result<Connection> {
@@ -95,13 +117,13 @@ impl Drop for Listener {
 }
 
 /// What a connection has for us.
-pub(super) enum Input {
+pub(crate) enum Input {
     Greeting(Vec<u8>, Vec<OwnedFd>),
     Nothing,
     HungUp,
 }
 
-pub(super) struct Connection(OwnedFd);
+pub(crate) struct Connection(OwnedFd);
 
 impl Connection {
     /// Connects to `name`. If its owner is dead, removes it and returns `None`.
@@ -193,7 +215,7 @@ impl Connection {
     }
 }
 
-pub(super) fn label(process: u32) -> String {
+pub(crate) fn label(process: u32) -> String {
     format!("pid {process}")
 }
 

@@ -1,11 +1,15 @@
 //! The directory where the processes of one host find each other.
 
+mod socket;
+
 use std::fs::{DirBuilder, File};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use crate::error::{Error, ErrorKind, Result};
+
+pub(crate) use socket::{Connection, Input, Listener, label};
 
 /// `$VERBUS_DIR`, or else a directory private to the user. It holds only sockets and lock files.
 #[derive(Debug)]
@@ -66,6 +70,13 @@ impl Rendezvous {
     /// A path to `name` in the directory, short enough for a Unix socket however deep that is.
     pub fn entry(&self, name: &str) -> PathBuf {
         PathBuf::from(format!("/proc/self/fd/{}/{name}", self.handle.as_raw_fd()))
+    }
+
+    /// Removes the sockets whose owners are dead.
+    pub(crate) fn sweep(&self) {
+        for name in self.list("").iter().filter(|name| name.contains('@')) {
+            let _ = Connection::dial(self, name);
+        }
     }
 
     /// The names in the directory that start with `prefix`.
