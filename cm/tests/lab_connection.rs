@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use common::End;
 use verbus_cm::{EventKind, Parameters, PortSpace, Rejection, Route};
-use verbus_lab::{FAR, IP, IP_B, IPV6, NEAR, PATIENCE, resources, wait_for};
+use verbus_lab::{Change, FAR, IP, IP_B, IPV6, NEAR, PATIENCE, resources, wait_for};
 use verbus_mempool::SizeClass;
 use verbus_verbs::{
     Access, CompletionBatch, Connected, Cq, Pd, QpCapacity, QpConfig, QpKind, RecvQueue, Remote,
@@ -239,4 +239,47 @@ fn extended_verbs_are_found() {
         assert_eq!(sys::ibv_destroy_cq(cq.as_ptr().cast()), 0);
     }
     assert_eq!(device.port(1).unwrap().mtu, 4096);
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn a_receive_that_dies_with_its_connection_is_recovered() {
+    const DROP_LAST_PACKETS: &str = "nft 'add table inet cut; \
+        add chain inet cut in { type filter hook prerouting priority -300; }; \
+        add rule inet cut in udp dport 4791 @th,64,8 2 drop'";
+    let (listener, port) = End::listen(FAR);
+    let (doomed, near) = End::new().dial((FAR, port).into(), None);
+    let (accepted, far) = listener.accept(&doomed);
+    let mut receives = RecvQueue::shared(far.srq.clone().unwrap());
+    let mut far_pool = common::buffers(&far.pd, 8192);
+    (0..8).for_each(|_| receives.receive(far_pool.take(0).unwrap()));
+    receives.flush().unwrap();
+
+    let cut = Change::new(DROP_LAST_PACKETS, "nft delete table inet cut");
+    let mut sends = doomed.sends();
+    sends.send(
+        common::buffers(&near.pd, 8192).take(0).unwrap(),
+        8192,
+        &Connected,
+    );
+    sends.flush().unwrap();
+    assert_eq!(
+        common::completions(&near.cq, 1, |end| end.status()),
+        [Status::NO_ANSWER]
+    );
+    accepted.0.disconnect().unwrap();
+    drop((accepted, cut));
+
+    let (dialler, _) = End::new().dial((FAR, port).into(), None);
+    let (mut accepted, _) = listener.request();
+    accepted.0.create_qp(&far).unwrap();
+    accepted.0.accept(&PARAMETERS(), &[]).unwrap();
+    assert!(matches!(dialler.event(), EventKind::Established(_)));
+    dialler.sends().send_inline(b"next", &Connected).unwrap();
+    assert_eq!(common::messages(&far.cq, &mut receives, 1), [b"next"]);
+
+    let mut lost = 0;
+    // SAFETY: the first QP is destroyed, and the second has finished its message.
+    unsafe { receives.reclaim_lost(receives.taken_mark(), |_| lost += 1) };
+    assert_eq!((lost, receives.posted()), (1, 6));
 }

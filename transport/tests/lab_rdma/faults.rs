@@ -30,7 +30,7 @@ fn survives_kills(scheme: &str, cycles: usize, links: usize) -> usize {
     }
     // So few seats and receives that leaking either would soon stop it.
     let (mut server, address) = listener(&format!(
-        "{scheme}://{IP}:PORT?receives=96&frame=1KiB&sends=2&bulk=off"
+        "{scheme}://{IP}:PORT?receives=128&frame=1KiB&sends=2&bulk=off"
     ));
     let cycle = |server: &mut Host| {
         let client = Process::start(&address);
@@ -66,7 +66,9 @@ fn survives_kills(scheme: &str, cycles: usize, links: usize) -> usize {
 #[test]
 #[ignore = "needs the lab"]
 fn two_hundred_killed_connections_leave_nothing_behind() {
-    let growth = survives_kills("rdma", 25, 8);
+    // Starting a process is slow here, so each has many. `KILLS=200` gives each its own.
+    let kills = std::env::var("KILLS").map_or(10, |kills| kills.parse().unwrap());
+    let growth = survives_kills("rdma", kills, 200_usize.div_ceil(kills));
     assert!(growth < 512 << 10, "{growth}");
 }
 

@@ -2,6 +2,7 @@
 
 #![cfg(feature = "rdma")]
 
+mod bad_peers;
 mod faults;
 mod host;
 mod lanes;
