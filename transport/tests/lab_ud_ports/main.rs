@@ -1,6 +1,8 @@
 //! The RDMA datagram ports on Soft-RoCE, below the repair protocol.
 #![cfg(feature = "rdma")]
 
+mod other_fabrics;
+
 use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
