@@ -22,6 +22,11 @@ pub fn place(address: &str) -> &str {
     place.trim().trim_end_matches('/')
 }
 
+/// The same without its scheme: a name, or a host and a port.
+pub fn endpoint(address: &str) -> &str {
+    place(address).split_once("://").unwrap_or_default().1
+}
+
 /// `place` with the options of `address`.
 pub fn with_place(address: &str, place: &str) -> String {
     let query = address.find('?').map_or("", |at| &address[at..]);

@@ -5,6 +5,7 @@
 mod address;
 mod commands;
 mod cpus;
+mod doctor;
 mod flags;
 mod framing;
 mod input;

@@ -15,6 +15,7 @@ pub enum Command {
     Serve(serve::Args),
     Request(request::Args),
     Bench(bench::Args),
+    Doctor(crate::doctor::Args),
 }
 
 impl Command {
@@ -25,6 +26,7 @@ impl Command {
             Self::Serve(args) => serve::run(args),
             Self::Request(args) => request::run(args),
             Self::Bench(args) => bench::run(args),
+            Self::Doctor(args) => crate::doctor::run(args),
         }
     }
 }
