@@ -1,0 +1,25 @@
+//! Recordings, which are MCAP files.
+//!
+//! Version 1 has the profile `verbus/1`, and:
+//!
+//! - A channel with no schema for each topic. A typed topic's metadata has its `verbus.schema` id,
+//!   in decimal.
+//! - For each message, its bytes, the low 32 bits of its number in its stream as `sequence`, and
+//!   its receive time in nanoseconds since 1970 as both `log_time` and `publish_time`.
+//! - For each gap, in order with the messages, `{"stream", "first", "count"}` as JSON on a channel
+//!   whose metadata has `verbus.kind` = `gap`. Channels of other kinds are to be skipped.
+//!
+//! It is written without chunks, so that it can be read up to its last whole message wherever it
+//! stops, and so that the writer holds no index that grows.
+
+mod reader;
+mod writer;
+
+pub(crate) use reader::read;
+pub use writer::Recorder;
+
+const PROFILE_PREFIX: &str = "verbus/";
+const VERSION: &str = "1";
+const SCHEMA_KEY: &str = "verbus.schema";
+const KIND_KEY: &str = "verbus.kind";
+const GAP_KIND: &str = "gap";

@@ -1,0 +1,189 @@
+use std::io::{self, Write};
+use std::sync::mpsc;
+
+use verbus_feeds::recording::Recorder;
+use verbus_feeds::synthetic::Heard;
+
+use crate::{fail, gzip, read};
+
+/// Written by the first release. Never make it anew: a new version gets a fixture of its own.
+pub const VERSION_1: &[u8] = include_bytes!("../fixtures/version-1.mcap");
+const TIME: u64 = 1_790_000_000_000_000_000;
+
+fn record(write: impl FnOnce(&mut Recorder)) -> Vec<u8> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let mut recorder = Recorder::start(file.reopen().unwrap()).unwrap();
+    write(&mut recorder);
+    recorder.finish().unwrap();
+    std::fs::read(file).unwrap()
+}
+
+fn sample() -> Vec<u8> {
+    record(|recorder| {
+        recorder
+            .message(("md.eq.ACME", 0), 0, TIME, b"101.25")
+            .unwrap();
+        recorder
+            .message(("md.eq.ACME", 77), 1, TIME + 1000, b"\x00\xff\n")
+            .unwrap();
+        recorder.gap(0xabc, 2, 5_000_000_000, TIME + 2000).unwrap();
+        recorder
+            .message(("status", 0), 5_000_000_002, TIME + 3000, b"")
+            .unwrap();
+        recorder
+            .message(("md.eq.ACME", 0), 5_000_000_003, TIME + 4000, b"101.50")
+            .unwrap();
+    })
+}
+
+#[track_caller]
+fn assert_is_sample(heard: &Heard) {
+    let all = heard.all.iter().map(|(topic, time, bytes)| {
+        (
+            &*heard.topics[topic.0 as usize],
+            heard.schemas[topic.0 as usize],
+            time - TIME,
+            &bytes[..],
+        )
+    });
+    let expected = [
+        ("md.eq.ACME", 0, 0, &b"101.25"[..]),
+        ("md.eq.ACME", 77, 1000, b"\x00\xff\n"),
+        ("status", 0, 3000, b""),
+        ("md.eq.ACME", 0, 4000, b"101.50"),
+    ];
+    assert_eq!(all.collect::<Vec<_>>(), expected);
+    assert_eq!(heard.gaps, [(2, 5_000_000_000)]);
+}
+
+#[test]
+fn a_recording_of_version_1_still_opens() {
+    assert_is_sample(&read(VERSION_1).0);
+}
+
+#[test]
+fn a_recording_keeps_topics_schemas_times_and_gaps() {
+    assert_is_sample(&read(&gzip(&sample())).0);
+}
+
+#[test]
+fn other_tools_see_its_sequences_and_may_index_it() {
+    let (file, mut indexed) = (sample(), io::Cursor::new(Vec::new()));
+    assert_eq!(
+        mcap::Summary::read(&file)
+            .unwrap()
+            .unwrap()
+            .stats
+            .unwrap()
+            .message_count,
+        5
+    );
+    let messages: Vec<_> = mcap::MessageStream::new(&file)
+        .unwrap()
+        .map(Result::unwrap)
+        .collect();
+    let sequences: Vec<_> = messages.iter().map(|message| message.sequence).collect();
+    assert_eq!(sequences, [0, 1, 2, 705_032_706, 705_032_707]);
+    assert_eq!(
+        *messages[2].data,
+        *br#"{"stream":"0000000000000abc","first":2,"count":5000000000}"#
+    );
+
+    let mut writer = mcap::WriteOptions::new()
+        .profile("verbus/1")
+        .create(&mut indexed)
+        .unwrap();
+    messages
+        .iter()
+        .for_each(|message| writer.write(message).unwrap());
+    drop(writer);
+    assert_is_sample(&read(indexed.get_ref()).0);
+}
+
+#[test]
+fn a_later_version_and_a_foreign_file_are_refused() {
+    for (profile, complaint) in [("verbus/2", "version 2"), ("ros2", "profile \"ros2\"")] {
+        let mut file = io::Cursor::new(Vec::new());
+        drop(
+            mcap::WriteOptions::new()
+                .profile(profile)
+                .create(&mut file)
+                .unwrap(),
+        );
+        assert!(fail(file.get_ref()).1.contains(complaint));
+    }
+}
+
+#[test]
+fn a_recording_cut_anywhere_gives_every_whole_message() {
+    let (file, whole) = (sample(), read(VERSION_1).0);
+    let end_of =
+        |text: &[u8]| file.windows(text.len()).position(|it| it == text).unwrap() + text.len();
+    for cut in 8..=end_of(b"101.50") {
+        let (heard, error) = fail(&file[..cut]);
+        assert!(
+            whole.payloads().starts_with(&heard.payloads()) && error.contains("at byte offset"),
+            "{error}"
+        );
+        assert_eq!(
+            (!heard.all.is_empty(), heard.all.len() == 4),
+            (cut >= end_of(b"101.25"), cut == end_of(b"101.50"))
+        );
+    }
+    let mut damaged = file.clone();
+    damaged[end_of(b"101.2")] = b'6';
+    assert!(fail(&damaged).1.contains("checksum"));
+}
+
+#[test]
+fn messages_larger_than_any_buffer_come_back() {
+    let large: Vec<u8> = (0..5_000_000_u32).map(|it| (it % 251) as u8).collect();
+    let file = record(|recorder| {
+        (0..3).for_each(|n| recorder.message(("large", 0), n, n, &large).unwrap())
+    });
+    assert!(read(&file).0.payloads() == [&large[..]; 3]);
+}
+
+#[test]
+fn one_topic_too_many_is_an_error_that_spoils_nothing() {
+    let file = record(|recorder| {
+        let error = (0..).find_map(|n| recorder.message((&format!("t{n}"), 0), n, n, b"").err());
+        assert!(error.unwrap().to_string().contains("at most 65533 topics"));
+        recorder.gap(1, 0, 1, 0).unwrap();
+    });
+    let (heard, _) = read(&file);
+    assert_eq!(heard.gaps, [(65_533, 1)]);
+}
+
+/// Takes each write only when the test does, and is full once the test stops.
+struct Disk(mpsc::SyncSender<Vec<u8>>);
+
+impl Write for Disk {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0
+            .send(bytes.into())
+            .map_err(|_| io::Error::other("the disk is full"))?;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[test]
+fn a_stalled_disk_does_not_stall_the_caller_and_a_full_one_is_reported() {
+    let (disk, writes) = mpsc::sync_channel(0);
+    let mut recorder = Recorder::start(Disk(disk)).unwrap();
+    for sequence in 0..100_000 {
+        recorder
+            .message(("ticks", 0), sequence, sequence, &[7; 32])
+            .unwrap();
+    }
+    let written: Vec<u8> = writes.into_iter().take(2).flatten().collect();
+    assert!(fail(&written).0.all.len() > 1000);
+    assert_eq!(
+        recorder.finish().unwrap_err().to_string(),
+        "cannot write: the disk is full"
+    );
+}
