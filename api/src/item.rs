@@ -84,6 +84,13 @@ impl<'a> Message<'a> {
         self.stream
     }
 
+    /// The number that stands for its schema, or 0 for plain bytes. A relay passes it on with
+    /// [`Node::publisher_with_schema_id`](crate::Node::publisher_with_schema_id).
+    #[inline]
+    pub fn schema_id(&self) -> u32 {
+        self.topic.schema
+    }
+
     /// Whether it was published with `schema`.
     #[inline]
     pub fn is<T, C: Codec<T>>(&self, schema: Schema<T, C>) -> bool {

@@ -65,6 +65,13 @@ impl Node {
         Publisher::new(&self.0, topic, schema.id()).map(TypedPublisher::new)
     }
 
+    /// Makes a publisher of bytes that are already encoded, under the
+    /// [`Message::schema_id`](crate::Message::schema_id) that they came with. It is for relays and
+    /// recordings, which carry typed messages without knowing their types.
+    pub fn publisher_with_schema_id(&self, topic: &str, schema_id: u32) -> Result<Publisher> {
+        Publisher::new(&self.0, topic, schema_id)
+    }
+
     /// Makes a subscriber to the topics that fit `pattern`, in which `*` is one word and a final
     /// `>` is one or more. It connects in the background, and again whenever it must.
     pub fn subscriber(&self, pattern: &str) -> Result<Subscriber> {
