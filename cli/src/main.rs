@@ -14,6 +14,7 @@ mod output;
 mod pace;
 mod publishing;
 mod receiving;
+mod relay;
 mod session;
 mod splitter;
 mod status;

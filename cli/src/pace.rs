@@ -23,6 +23,12 @@ impl Schedule {
         offset.saturating_sub(self.start.elapsed())
     }
 
+    /// How long ago `offset` after the start was; zero if it is yet to come.
+    #[inline]
+    pub fn since(self, offset: Duration) -> Duration {
+        self.start.elapsed().saturating_sub(offset)
+    }
+
     /// Waits until `offset` after the start. End any batch first.
     pub fn wait(self, session: &Session, offset: Duration) -> Result<()> {
         while !self.until(offset).is_zero() {

@@ -35,6 +35,11 @@ pub trait Sink {
 
     /// Called before each wait, and last of all.
     fn flush(&mut self) -> Result<()>;
+
+    /// The wait itself, for a sink that has its own reasons to end it early.
+    fn pause(&self, session: &Session, subscriber: &Subscriber, timeout: Duration) {
+        session.pause(&[subscriber], timeout);
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -132,7 +137,7 @@ impl<'a> Subscription<'a> {
             })?;
             // A slow reader of our output is no silence of the publisher's: the poll comes next.
             sink.flush()?;
-            self.session.pause(&[&*subscriber], left);
+            sink.pause(self.session, subscriber, left);
         }
     }
 

@@ -1,7 +1,10 @@
 //! The commands. Each has an `Args`, whose comment is its help, and a `run`.
 
 mod bench;
+mod bridge;
 mod publish;
+mod record;
+mod replay;
 mod request;
 mod serve;
 mod subscribe;
@@ -14,6 +17,9 @@ pub enum Command {
     Sub(subscribe::Args),
     Serve(serve::Args),
     Request(request::Args),
+    Replay(replay::Args),
+    Record(record::Args),
+    Bridge(bridge::Args),
     Bench(bench::Args),
     Doctor(crate::doctor::Args),
 }
@@ -25,6 +31,9 @@ impl Command {
             Self::Sub(args) => subscribe::run(args),
             Self::Serve(args) => serve::run(args),
             Self::Request(args) => request::run(args),
+            Self::Replay(args) => replay::run(args),
+            Self::Record(args) => record::run(args),
+            Self::Bridge(args) => bridge::run(args),
             Self::Bench(args) => bench::run(args),
             Self::Doctor(args) => crate::doctor::run(args),
         }

@@ -1,0 +1,114 @@
+//! Bridging a live MoldUDP64 feed.
+
+use std::time::{Duration, Instant};
+
+use verbus::Pattern;
+use verbus_feeds::live::{Address, Receiver};
+use verbus_feeds::{Counts, Flow, Sink, TopicId};
+
+use super::{Args, conclude};
+use crate::address::option;
+use crate::notice::{Progress, notice};
+use crate::relay::{Relay, source_failure};
+use crate::session::Session;
+use crate::status::{Failure, Outcome, Result};
+
+/// A sleep on the feed's sockets does not drive our own stream. So sleeps are short while its last
+/// messages may need repair, and after that long enough for the driver thread to stand in.
+const SHORT_SLEEP: Duration = Duration::from_micros(250);
+const LONG_SLEEP: Duration = Duration::from_millis(100);
+const SETTLED_AFTER: Duration = Duration::from_millis(50);
+
+const UNWANTED: TopicId = TopicId(u32::MAX);
+
+pub fn run(args: &Args, address: Address, pattern: Pattern, to: &Session) -> Outcome {
+    // Joined before we say that we listen, so whatever is sent after that is kept for us.
+    let mut receiver =
+        Receiver::join(address).map_err(|cause| source_failure(&args.from, &cause))?;
+    notice!("joined {}", args.from);
+    let mut sink = Filtered {
+        relay: Relay::open(to)?,
+        pattern,
+    };
+    let waited = sink.relay.wait_for_subscribers(args.audience.wait_for);
+
+    let (start, mut counts) = (Instant::now(), Counts::default());
+    let outcome = waited.and_then(|()| receive(args, &mut receiver, &mut sink, &mut counts));
+    let flushed = receiver.flush(&mut sink, &mut counts);
+    let flushed = flushed.map_err(|cause| sink.relay.explain(&args.from, &cause));
+    let outcome = conclude(args, &mut sink.relay, outcome.and(flushed));
+    notice!("bridged {}", sink.relay.summary(start.elapsed(), &counts));
+    outcome
+}
+
+fn receive(
+    args: &Args,
+    receiver: &mut Receiver,
+    sink: &mut Filtered<'_>,
+    counts: &mut Counts,
+) -> Result<()> {
+    let wait = option(&args.common.apply(&args.to), "wait").map(str::to_ascii_lowercase);
+    let (progress, timeout) = (Progress::new(None), sink.relay.session.timeout);
+    let (mut last_heard, mut was_ended) = (Instant::now(), false);
+    loop {
+        let packets = receiver
+            .poll(sink, counts)
+            .map_err(|cause| sink.relay.explain(&args.from, &cause))?;
+        sink.relay.flush()?;
+        receiver
+            .warnings()
+            .for_each(|warning| notice!("warning: {warning}"));
+        if !std::mem::replace(&mut was_ended, receiver.is_ended()) && was_ended {
+            notice!("the exchange has ended its session");
+            if args.until_end {
+                return Ok(());
+            }
+        }
+        if packets > 0 {
+            last_heard = Instant::now();
+            progress.show(0, sink.relay.sent.messages);
+            continue;
+        }
+        let quiet = last_heard.elapsed();
+        let left = timeout.checked_sub(quiet).ok_or_else(|| {
+            Failure::new(format!("{}: timed out after {timeout:?} waiting for a packet; check the group, the port and `iface`", args.from))
+        })?;
+        match wait.as_deref() {
+            Some("spin") => {}
+            Some("yield") => std::thread::yield_now(),
+            _ => receiver.wait(left.min(if quiet < SETTLED_AFTER {
+                SHORT_SLEEP
+            } else {
+                LONG_SLEEP
+            })),
+        }
+    }
+}
+
+struct Filtered<'a> {
+    relay: Relay<'a>,
+    pattern: Pattern,
+}
+
+impl Sink for Filtered<'_> {
+    fn topic(&mut self, name: &str, schema: u32) -> Flow<TopicId> {
+        if self.pattern.matches(name) {
+            self.relay.topic(name, schema)
+        } else {
+            Ok(UNWANTED)
+        }
+    }
+
+    #[inline]
+    fn message(&mut self, topic: TopicId, time: u64, bytes: &[u8]) -> Flow {
+        if topic == UNWANTED {
+            Ok(())
+        } else {
+            self.relay.message(topic, time, bytes)
+        }
+    }
+
+    fn gap(&mut self, count: u64) -> Flow {
+        self.relay.gap(count)
+    }
+}

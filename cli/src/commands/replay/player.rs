@@ -1,0 +1,128 @@
+//! Sending a file's messages at its pace.
+
+use std::time::{Duration, Instant};
+
+use hdrhistogram::Histogram;
+use verbus_feeds::{Flow, Sink, TopicId};
+
+use super::source::Source;
+use super::timeline::Timeline;
+use crate::notice::{Progress, notice};
+use crate::pace::Schedule;
+use crate::relay::Relay;
+use crate::status::Result;
+
+/// A pause that a user might take for a hang.
+const LONG_PAUSE: Duration = Duration::from_secs(10);
+const LATENESS_MAX: Duration = Duration::from_secs(86_400);
+
+pub struct Player<'a> {
+    pub relay: Relay<'a>,
+    source: &'a Source,
+    progress: Progress,
+    /// The subscribers to wait for, until that is done.
+    audience: Option<usize>,
+    pub started: Option<Instant>,
+    /// `None` at full speed.
+    pub timeline: Option<Timeline>,
+    schedule: Option<Schedule>,
+    /// In nanoseconds.
+    lateness: Histogram<u64>,
+    has_explained_pause: bool,
+}
+
+impl<'a> Player<'a> {
+    pub fn new(
+        relay: Relay<'a>,
+        source: &'a Source,
+        progress: Progress,
+        audience: usize,
+        timeline: Option<Timeline>,
+    ) -> Self {
+        Self {
+            relay,
+            source,
+            progress,
+            audience: Some(audience),
+            started: None,
+            timeline,
+            schedule: None,
+            lateness: Histogram::new_with_max(LATENESS_MAX.as_nanos() as u64, 2)
+                .expect("the bounds are valid"),
+            has_explained_pause: false,
+        }
+    }
+
+    /// Waits for the subscribers, once. That is put off until the file has something for them, so
+    /// that one which cannot be read is refused at once.
+    pub fn start(&mut self) -> Flow {
+        if let Some(wanted) = self.audience.take() {
+            let waited = self.relay.wait_for_subscribers(wanted);
+            self.relay.flow(waited)?;
+            self.started = Some(Instant::now());
+        }
+        Ok(())
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        self.progress
+            .show(self.source.bytes_read.get(), self.relay.sent.messages);
+        self.relay.flush()
+    }
+
+    #[inline(never)]
+    fn send_at(&mut self, due: Duration, topic: TopicId, bytes: &[u8]) -> Result<()> {
+        let schedule = *self.schedule.get_or_insert_with(Schedule::starting_now);
+        let pause = schedule.until(due);
+        if !pause.is_zero() {
+            if pause > LONG_PAUSE && !std::mem::replace(&mut self.has_explained_pause, true) {
+                notice!(
+                    "the next message is due in {pause:.0?}; `--max-idle SECONDS` skips quiet spells"
+                );
+            }
+            self.flush()?;
+            schedule.wait(self.relay.session, due)?;
+        }
+        self.relay.send(topic, bytes)?;
+        self.lateness
+            .saturating_record(schedule.since(due).as_nanos() as u64);
+        Ok(())
+    }
+
+    /// `; lateness p50 12.0µs, p99 80.1µs, max 1.2ms`, if there was a pace to keep.
+    pub fn lateness(&self) -> String {
+        let [p50, p99, max] = [0.5, 0.99, 1.0]
+            .map(|share| Duration::from_nanos(self.lateness.value_at_quantile(share)));
+        match self.lateness.is_empty() {
+            true => String::new(),
+            false => format!("; lateness p50 {p50:.1?}, p99 {p99:.1?}, max {max:.1?}"),
+        }
+    }
+}
+
+impl Sink for Player<'_> {
+    fn topic(&mut self, name: &str, schema: u32) -> Flow<TopicId> {
+        self.start()?;
+        self.relay.topic(name, schema)
+    }
+
+    #[inline(always)]
+    fn message(&mut self, topic: TopicId, time: u64, bytes: &[u8]) -> Flow {
+        let Some(timeline) = &mut self.timeline else {
+            return self.relay.message(topic, time, bytes);
+        };
+        let due = timeline.due(time);
+        let sent = self.send_at(due, topic, bytes);
+        self.relay.flow(sent)
+    }
+
+    fn gap(&mut self, count: u64) -> Flow {
+        self.start()?;
+        self.relay.gap(count)
+    }
+
+    fn before_read(&mut self) -> Flow {
+        let flushed = self.flush();
+        self.relay.flow(flushed)
+    }
+}
