@@ -1,0 +1,4 @@
+//! What the market-data examples share.
+
+pub mod book;
+pub mod market;

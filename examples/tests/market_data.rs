@@ -1,0 +1,201 @@
+//! The order book and the tick-to-trade loop, on a feed that the test publishes.
+
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use verbus::{Context, Lanes, Node};
+use verbus_feeds::synthetic::{Day, itch_file, itch_message};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+const TIME: u64 = 34_200_000_001_000;
+
+enum Step {
+    Send(&'static str, Vec<u8>),
+    Lose(u64),
+}
+
+fn order(kind: u8, reference: u64, rest: &[&[u8]]) -> Step {
+    Step::Send(
+        "itch.BRK_B",
+        itch_message(kind, 1, TIME, &[&reference.to_be_bytes(), &rest.concat()]),
+    )
+}
+
+fn add(reference: u64, side: &[u8], shares: u32, price: u32) -> Step {
+    order(
+        b'A',
+        reference,
+        &[
+            side,
+            &shares.to_be_bytes(),
+            b"BRK.B   ",
+            &price.to_be_bytes(),
+        ],
+    )
+}
+
+fn start_of_day() -> Step {
+    Step::Send("itch._market", itch_message(b'S', 0, TIME, &[b"O"]))
+}
+
+/// Runs the program on a feed of `steps`, and returns its exit status and output.
+fn run(program: &str, arguments: &[&str], steps: Vec<Step>) -> (i32, String) {
+    let node: Node = Context::new().unwrap().node("tcp://127.0.0.1:0").unwrap();
+    let mut market = node.publisher("itch._market").unwrap();
+    let mut command = Command::new(program);
+    let child: Child = command
+        .arg(node.address())
+        .args(arguments)
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    market.wait_for_subscribers(1, PATIENCE).unwrap();
+    for step in steps {
+        match step {
+            Step::Send(topic, bytes) => node.publisher(topic).unwrap().send(&bytes).unwrap(),
+            Step::Lose(count) => market.send_gap(count).unwrap(),
+        }
+    }
+    node.flush(PATIENCE).unwrap();
+    node.close().unwrap();
+    let output = child.wait_with_output().unwrap();
+    (
+        output.status.code().unwrap(),
+        String::from_utf8(output.stdout).unwrap(),
+    )
+}
+
+fn book(steps: Vec<Step>) -> (i32, Vec<String>) {
+    let (status, output) = run(env!("CARGO_BIN_EXE_order_book"), &["BRK.B"], steps);
+    let quote = |line: &str| {
+        line.strip_prefix("09:30:00.000001 BRK.B ")
+            .unwrap()
+            .to_owned()
+    };
+    (status, output.lines().map(quote).collect())
+}
+
+#[test]
+fn the_book_prints_each_change_of_its_top() {
+    let (status, quotes) = book(vec![
+        Step::Send("itch.BRK_B", itch_message(b'R', 1, TIME, &[b"BRK.B"])),
+        add(1, b"B", 300, 990_000),
+        add(2, b"B", 100, 980_000),
+        add(3, b"S", 200, 1_015_000),
+        add(4, b"B", 50, 990_000),
+        Step::Send(
+            "itch.OTHER",
+            itch_message(b'D', 2, TIME, &[&1_u64.to_be_bytes()]),
+        ),
+        order(b'E', 1, &[&300_u32.to_be_bytes()]),
+        order(b'D', 4, &[]),
+        order(
+            b'U',
+            3,
+            &[
+                &5_u64.to_be_bytes(),
+                &70_u32.to_be_bytes(),
+                &1_000_001_u32.to_be_bytes(),
+            ],
+        ),
+        order(b'X', 5, &[&20_u32.to_be_bytes()]),
+    ]);
+    let expected = [
+        "bid 300 @ 99.0000 ask -",
+        "bid 300 @ 99.0000 ask 200 @ 101.5000",
+        "bid 350 @ 99.0000 ask 200 @ 101.5000",
+        "bid 50 @ 99.0000 ask 200 @ 101.5000",
+        "bid 100 @ 98.0000 ask 200 @ 101.5000",
+        "bid 100 @ 98.0000 ask 70 @ 100.0001",
+        "bid 100 @ 98.0000 ask 50 @ 100.0001",
+    ];
+    assert_eq!((status, quotes), (0, expected.map(String::from).into()));
+}
+
+#[test]
+fn a_late_start_or_a_gap_leaves_the_book_stale_until_a_new_day() {
+    let (status, quotes) = book(vec![
+        add(1, b"B", 1, 10_000),
+        start_of_day(),
+        add(2, b"B", 2, 90_000),
+        Step::Lose(4),
+        add(3, b"B", 3, 50_000),
+        order(b'D', 2, &[]),
+        start_of_day(),
+    ]);
+    let expected = [
+        "bid 1 @ 1.0000 ask - STALE",
+        "bid - ask -",
+        "bid 2 @ 9.0000 ask -",
+        "bid - ask - STALE",
+        "bid 3 @ 5.0000 ask - STALE",
+        "bid - ask -",
+    ];
+    assert_eq!((status, quotes), (3, expected.map(String::from).into()));
+}
+
+#[test]
+fn the_trader_joins_rising_bids_but_not_on_a_stale_book() {
+    let (sender, orders) = mpsc::channel();
+    let gateway = Lanes::new(1).serve(
+        &Context::new().unwrap(),
+        "tcp://127.0.0.1:0",
+        "orders",
+        move |_| {
+            let sender = sender.clone();
+            move |request, reply| {
+                sender.send(request.bytes().to_vec()).unwrap();
+                reply.send(b"accepted").unwrap();
+            }
+        },
+    );
+    let gateway = gateway.unwrap();
+    let bid = |price: u32| add(price.into(), b"B", 1, price);
+    let steps = vec![
+        start_of_day(),
+        bid(10),
+        bid(12),
+        bid(11),
+        bid(13),
+        Step::Lose(1),
+        bid(14),
+        bid(15),
+    ];
+    let (status, output) = run(
+        env!("CARGO_BIN_EXE_tick_to_trade"),
+        &[gateway.address(), "BRK.B"],
+        steps,
+    );
+
+    let buy = |price: u32| {
+        [
+            &b"BRK.B   "[..],
+            &price.to_ne_bytes(),
+            &100_u32.to_ne_bytes(),
+        ]
+        .concat()
+    };
+    assert_eq!(
+        (status, orders.try_iter().collect::<Vec<_>>()),
+        (3, vec![buy(12), buy(13)])
+    );
+    assert!(
+        output.starts_with("2 orders sent, 2 answered, 0 failed"),
+        "{output}"
+    );
+    assert!(
+        output.contains("tick to order sent: p50") && output.contains('#'),
+        "{output}"
+    );
+}
+
+#[test]
+fn the_sample_is_the_day_asked_for() {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_itch_sample"));
+    let output = command
+        .args(["--symbols", "5", "--messages", "50"])
+        .output()
+        .unwrap();
+    assert_eq!(output.stdout, itch_file(Day::new(5).take(50)));
+}
