@@ -17,7 +17,7 @@ impl Memory {
     ///
     /// # Safety
     /// The writer has overwritten nothing, and overwrites nothing before it has been told with
-    /// [`Writer::follow_from_start`].
+    /// [`Writer::follow_from_start`](super::Writer::follow_from_start).
     pub unsafe fn admit_at_start(&self, reader: usize, sequence: u64) {
         self.admit(reader, 0, sequence);
     }
