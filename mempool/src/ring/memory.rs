@@ -116,6 +116,13 @@ impl Memory {
     pub fn create(geometry: Geometry) -> io::Result<(Self, [OwnedFd; 2])> {
         assert!(geometry.ring.is_power_of_two() && geometry.ring >= GRAIN);
         let make = |name, len: usize| {
+            // Exceeding it would be fatal.
+            let limit = rustix::process::getrlimit(rustix::process::Resource::Fsize).current;
+            if limit.is_some_and(|limit| len as u64 > limit) {
+                let message =
+                    format!("it takes a file of {len} bytes in memory; raise `ulimit -f`");
+                return Err(io::Error::new(io::ErrorKind::FileTooLarge, message));
+            }
             let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
             fs::ftruncate(&file, len as u64)?;
             fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;

@@ -179,6 +179,12 @@ impl Mapped {
         };
         map.map(Self)
     }
+
+    /// A table of zeros that no other process can map.
+    pub fn private() -> io::Result<Self> {
+        let map = MmapOptions::new().len(size_of::<Layout>()).map_anon()?;
+        Ok(Self(map.into()))
+    }
 }
 
 impl std::ops::Deref for Mapped {

@@ -10,6 +10,7 @@ use std::sync::atomic::{
 use std::sync::{Arc, Mutex, OnceLock};
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+use rustix::process::{Resource, getrlimit};
 
 use super::layout::{Card, Layout, MAGIC, Mapped, ROWS, VERSION, Words, state};
 use super::{Counter, Row, snapshot};
@@ -58,10 +59,19 @@ impl Counters {
     pub fn new() -> io::Result<Self> {
         let (id, flags) = (random_id(), MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING);
         let file = File::from(memfd_create(file_name(id), flags)?);
-        file.set_len(size_of::<Layout>() as u64)?;
+        let len = size_of::<Layout>() as u64;
+        // `ulimit -f` covers files in memory too, and exceeding it is fatal. Under a low one the
+        // file stays empty, and only this process sees its counters.
+        let fits = getrlimit(Resource::Fsize)
+            .current
+            .is_none_or(|limit| len <= limit);
+        file.set_len(if fits { len } else { 0 })?;
         fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
-        // SAFETY: sized and sealed just above.
-        let map = unsafe { Mapped::new(&file, true) }?;
+        let map = match fits {
+            // SAFETY: sized and sealed just above.
+            true => unsafe { Mapped::new(&file, true) },
+            false => Mapped::private(),
+        }?;
         // Leaves ours the only way to write. Before Linux 5.1 a reader is only trusted not to.
         let _ = fcntl_add_seals(&file, SealFlags::FUTURE_WRITE);
         let _ = fcntl_add_seals(&file, SealFlags::SEAL);
