@@ -136,6 +136,8 @@ impl<T> Inbox<T> {
     pub fn status(&self, now: Nanos, limit: u64) -> Status {
         Status {
             member: 0,
+            position: 0,
+            has_skipped: false,
             received: self.to_wire(self.next),
             limit: self.to_wire(limit),
             echo: self

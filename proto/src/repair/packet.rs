@@ -325,6 +325,10 @@ pub(super) struct Status {
     pub received: u64,
     /// It has room for every packet before this one.
     pub limit: u64,
+    /// In a group, the number of a message in the last frame that it handed over.
+    pub position: u64,
+    /// Whether it has given up packets since then.
+    pub has_skipped: bool,
     /// The newest stamp that it has seen, and how long ago.
     pub echo: Option<(u32, Nanos)>,
     pub wants_answer: bool,
@@ -334,7 +338,12 @@ pub(super) struct Status {
 impl Status {
     pub fn draft(&self, header: Header) -> Draft {
         let (echo, held) = self.echo.unwrap_or_default();
-        let flags = pack([self.echo.is_some(), self.wants_answer, self.is_leaving]);
+        let flags = pack([
+            self.echo.is_some(),
+            self.wants_answer,
+            self.is_leaving,
+            self.has_skipped,
+        ]);
         let mut draft = Draft::new(header);
         draft.push_words(&[
             self.member,
@@ -343,18 +352,21 @@ impl Status {
             echo.into(),
             held,
             flags,
+            self.position,
         ]);
         draft
     }
 
     pub fn parse(body: &[u8]) -> Option<Self> {
-        let [member, received, limit, echo, held, flags] = words(body)?;
-        let [has_echo, wants_answer, is_leaving] = unpack(flags);
+        let [member, received, limit, echo, held, flags, position] = words(body)?;
+        let [has_echo, wants_answer, is_leaving, has_skipped] = unpack(flags);
         let echo = has_echo.then_some((echo as u32, held));
         Some(Self {
             member,
             received,
             limit,
+            position,
+            has_skipped,
             echo,
             wants_answer,
             is_leaving,

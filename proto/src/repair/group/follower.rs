@@ -77,6 +77,8 @@ pub struct Follower<T> {
     entry: Option<Entry>,
     /// Whether the last frame handed over was the one before the inbox's next.
     is_continuous: bool,
+    /// The number of a message in that frame.
+    position: u64,
     /// How many bindings have been handed over or wait in `pages`.
     catalogue_len: u32,
     pages: VecDeque<T>,
@@ -119,6 +121,7 @@ impl<T> Follower<T> {
             heartbeat,
             entry: Some(entry),
             is_continuous: entry.packet == 0,
+            position: entry.message.unwrap_or(heartbeat.live_message),
             catalogue_len: 0,
             pages: VecDeque::new(),
             fetch: Doubling::STOPPED,
@@ -230,6 +233,7 @@ impl<T> Follower<T> {
         let is_usual = self.is_continuous && self.entry.is_none() && self.pages.is_empty();
         if is_usual && let Some(stored) = self.inbox.pop() {
             self.catalogue_len = self.catalogue_len.max(stored.catalogue_len);
+            self.position = stored.first_message;
             return Some(Step::Frame(stored.frame));
         }
         self.pop_unusual()
@@ -254,7 +258,8 @@ impl<T> Follower<T> {
             return Some(Step::Frame(page));
         }
         match front {
-            Some((needed, _)) if needed <= self.catalogue_len => {
+            Some((needed, position)) if needed <= self.catalogue_len => {
+                self.position = position;
                 (self.is_continuous, self.fetch) = (true, Doubling::STOPPED);
                 return self.inbox.pop().map(|stored| Step::Frame(stored.frame));
             }
@@ -364,6 +369,8 @@ impl<T> Follower<T> {
         }
         let status = Status {
             member: self.config.member,
+            position: self.position,
+            has_skipped: !self.is_continuous,
             is_leaving,
             ..self.inbox.status(now, self.promised)
         };

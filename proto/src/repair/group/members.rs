@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::repair::Nanos;
+use crate::repair::packet::Status;
 use crate::repair::timers::Silence;
 
 /// Receivers beyond this many are served, but not counted or waited for.
@@ -23,6 +24,9 @@ pub enum Membership {
 struct Member {
     received: u64,
     limit: u64,
+    /// As in its last report.
+    position: u64,
+    has_skipped: bool,
     silence: Silence,
     /// It is remembered for a while, so that a late report does not bring it back.
     has_left: bool,
@@ -42,13 +46,15 @@ impl Members {
         self.present
     }
 
-    pub fn report(
-        &mut self,
-        id: u64,
-        received: u64,
-        limit: u64,
-        is_leaving: bool,
-    ) -> Option<Membership> {
+    /// Takes a report whose `received` and `limit` count from 0.
+    pub fn report(&mut self, status: Status) -> Option<Membership> {
+        let Status {
+            member: id,
+            received,
+            limit,
+            is_leaving,
+            ..
+        } = status;
         let is_new = !self.by_id.contains_key(&id);
         if is_new && (is_leaving || self.by_id.len() == MEMBERS_MAX) {
             return None;
@@ -56,6 +62,7 @@ impl Members {
         let member = Some(self.by_id.entry(id).or_default()).filter(|member| !member.has_left)?;
         member.silence.heard();
         (member.received, member.limit) = (member.received.max(received), member.limit.max(limit));
+        (member.position, member.has_skipped) = (status.position, status.has_skipped);
         member.has_left = is_leaving;
         self.has_moved = true;
         if is_new {
@@ -101,9 +108,13 @@ impl Members {
             .all(|member| member.received >= number || member.silence.length >= patience)
     }
 
-    /// The first packet that a member still needs.
-    pub fn received_by(&self, id: u64) -> Option<u64> {
-        self.by_id.get(&id).map(|member| member.received)
+    /// The packet that follows what a member has, unless it has skipped some, and a message near there.
+    pub fn place_of(&self, id: u64) -> Option<(Option<u64>, u64)> {
+        let member = self.by_id.get(&id)?;
+        Some((
+            (!member.has_skipped).then_some(member.received),
+            member.position,
+        ))
     }
 
     fn each(&self) -> impl Iterator<Item = &Member> {

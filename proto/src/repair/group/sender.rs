@@ -149,9 +149,11 @@ impl Sender {
         if let Some(echo) = status.echo {
             self.round_trip.sample(now, echo);
         }
-        let change = self
-            .members
-            .report(status.member, received, limit, status.is_leaving);
+        let change = self.members.report(Status {
+            received,
+            limit,
+            ..status
+        });
         // Receivers spread their NAKs by the size that they were told.
         if self.members.count() >= (2 * self.members_told).max(8) {
             self.hasten_heartbeat();
@@ -311,16 +313,19 @@ impl Sender {
         self.members.count()
     }
 
-    /// How many messages a receiver had yet to get when it last reported. For one that is further
-    /// behind than the history reaches, only those in the history count.
+    /// How many messages a receiver had yet to get when it last reported. For one that the history
+    /// has left behind, this may include a packet's worth that it has.
     pub fn lag_of(&mut self, member: u64) -> u64 {
-        let needed = self
-            .members
-            .received_by(member)
-            .unwrap_or(u64::MAX)
-            .max(self.outbox.oldest());
-        let first = self.outbox.frame(needed).map(first_whole_message);
-        first.map_or(0, |first| self.outline.live_message().wrapping_sub(first))
+        let Some((packet, position)) = self.members.place_of(member) else {
+            return 0;
+        };
+        if packet == Some(self.outbox.committed()) {
+            return 0;
+        }
+        let frame = packet.and_then(|packet| self.outbox.frame(packet));
+        self.outline
+            .live_message()
+            .wrapping_sub(frame.map_or(position, first_whole_message))
     }
 
     /// The totals so far.
