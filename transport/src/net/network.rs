@@ -133,6 +133,8 @@ impl Network {
     /// Returns zero after doing some work. If there is none, adds the descriptors to sleep on
     /// and returns how long the sleep may be.
     pub fn turn_or_arm(&mut self, descriptors: &mut Vec<RawFd>) -> Duration {
+        // A timer that was already due left the last call's unused.
+        descriptors.clear();
         let epoch = self.epoch;
         if self.turn() == 0 {
             descriptors.push(self.surroundings.wakeup.as_fd().as_raw_fd());
