@@ -156,7 +156,7 @@ pub trait Fabric: Send {
     /// Hands the link's committed frames to the device or the kernel, in one go.
     fn flush(&mut self, link: LinkId);
 
-    /// Takes back a frame, which opens the peer's window. They return in the order given.
+    /// Takes back a frame, which opens the peer's window. One that is being read may return late.
     fn release(&mut self, link: LinkId, frame: Frame);
 
     /// Whether every committed frame has reached the peer's host, so that it is delivered even

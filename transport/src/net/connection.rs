@@ -8,6 +8,7 @@ use verbus_proto::log::Log;
 use verbus_proto::record::{self, Kind, footprint};
 use verbus_proto::topic::{Filter, Topics};
 
+use super::backlog::Backlog;
 use super::greeting::{Incoming, Outgoing};
 use super::network::{Link, Network, Owner};
 use crate::clock::earlier;
@@ -48,6 +49,7 @@ pub(super) struct Connection {
     /// When greeting or closing is given up.
     pub deadline: Option<Instant>,
     pub inbox: VecDeque<Frame>,
+    pub backlog: Backlog,
     pub down: Option<Error>,
     /// In a group, the stream that has taken this one's place.
     pub successor: Option<StreamId>,
@@ -89,7 +91,7 @@ impl Connection {
 
     #[inline]
     pub fn has_input(&self) -> bool {
-        !self.inbox.is_empty() || self.down.is_some()
+        !self.inbox.is_empty() || !self.backlog.is_empty() || self.down.is_some()
     }
 
     fn has_output(&self) -> bool {
@@ -154,6 +156,7 @@ impl Network {
             phase: Phase::Greeting(Box::default()),
             deadline: Some(deadline),
             inbox: VecDeque::new(),
+            backlog: Backlog::default(),
             down: None,
             successor: None,
             greeting: None,
@@ -205,6 +208,7 @@ impl Network {
             return self.release(key, frame);
         };
         let greeting = incoming.take(&mut frame);
+        let is_spent = frame.range.is_empty();
         connection.inbox.push_back(frame);
         match (greeting, connection.owner) {
             (Ok(Some(bytes)), Some(Owner::Dial(dial))) => self.answered(dial, key, &bytes),
@@ -212,8 +216,8 @@ impl Network {
             (Err(cause), _) => self.give_up(key, protocol(cause)),
             _ => {}
         }
-        // What follows the greeting in its frame is the handle's.
-        let unwanted = |held: &&mut Connection| !matches!(held.phase, Phase::Held);
+        // What follows the greeting in its frame is the handle's. An empty frame would hold a credit.
+        let unwanted = |held: &&mut Connection| is_spent || !matches!(held.phase, Phase::Held);
         if let Some(frame) = self
             .connections
             .get_mut(key)

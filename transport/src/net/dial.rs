@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use verbus_proto::backoff::Backoff;
 use verbus_proto::handshake::{Answer, Hello, Purpose};
 
+use super::backlog::Backlog;
 use super::network::{Attempt, Network, Owner};
 use crate::address::Address;
 use crate::clock::earlier;
@@ -32,6 +33,8 @@ pub(super) struct Welcome {
 pub(super) struct Dial {
     pub site: Arc<Site>,
     pub welcomes: VecDeque<Welcome>,
+    /// The connection that is up, unless this is in a group.
+    pub connection: Option<usize>,
     /// Why the last attempt failed, until one succeeds.
     pub failure: Option<Error>,
     /// Whether the handle has seen that failure.
@@ -66,6 +69,7 @@ impl Network {
         let key = self.dials.insert(Dial {
             site: Arc::clone(site),
             welcomes: VecDeque::new(),
+            connection: None,
             failure: None,
             failure_is_news: false,
             address: address.clone(),
@@ -161,6 +165,10 @@ impl Network {
             peer,
             held.row.clone(),
         ));
+        if !dial.address.scheme.is_group() {
+            held.backlog = Backlog::with_capacity(dial.address.options.ring);
+            dial.connection = Some(connection);
+        }
         dial.welcomes.push_back(Welcome {
             connection,
             answer,
@@ -189,6 +197,7 @@ impl Network {
         if dial.address.scheme.is_group() {
             return;
         }
+        dial.connection = None;
         let attempt = dial.attempt.take();
         let due = *dial
             .retry_at

@@ -7,6 +7,7 @@ use std::rc::Rc;
 
 use verbus_proto::record::{self, Record};
 
+use super::backlog::Backlog;
 use crate::counters::Row;
 use crate::error::{Error, Result, protocol};
 use crate::fabric::Frame;
@@ -17,14 +18,18 @@ pub(super) struct Frames {
     pub connection: usize,
     /// Its range shrinks from the front as it is read.
     frame: Option<Frame>,
+    /// Read while there is no frame.
+    backlog: Backlog,
 }
 
 impl Frames {
     pub fn new(reactor: &Rc<Reactor>, connection: usize) -> Self {
+        let capacity = reactor.network().connections[connection].backlog.capacity();
         Self {
             reactor: Rc::clone(reactor),
             connection,
             frame: None,
+            backlog: Backlog::with_capacity(capacity),
         }
     }
 
@@ -39,7 +44,9 @@ impl Frames {
     #[inline]
     pub fn next(&mut self) -> Result<Option<Record<'_>>> {
         while !self.has_bytes() {
-            if !self.next_frame()? {
+            if !self.backlog.is_empty() {
+                return self.backlog.next().map(Some).map_err(protocol);
+            } else if !self.next_frame()? {
                 return Ok(None);
             }
         }
@@ -65,6 +72,11 @@ impl Frames {
             network.release(self.connection, frame);
         }
         let connection = &mut network.connections[self.connection];
+        connection.backlog.unread_since = None;
+        if !connection.backlog.is_empty() {
+            self.backlog.refill(&mut connection.backlog);
+            return Ok(true);
+        }
         self.frame = connection.inbox.pop_front();
         match (&self.frame, &connection.down, &mut connection.service) {
             (Some(_), _, _) => Ok(true),
@@ -87,7 +99,9 @@ impl Frames {
 
     #[inline]
     pub fn is_ready(&self) -> bool {
-        self.has_bytes() || self.reactor.network().connections[self.connection].has_input()
+        self.has_bytes()
+            || !self.backlog.is_empty()
+            || self.reactor.network().connections[self.connection].has_input()
     }
 
     /// Gives back the frame in hand, before the connection is closed for `cause`.

@@ -3,6 +3,7 @@
 //! [`Network`] and its parts are driven by the application's thread or, in its absence, by the
 //! driver thread. The handles in `publisher`, `subscriber` and `pipe` are the application's alone.
 
+mod backlog;
 mod connection;
 mod dial;
 mod frames;

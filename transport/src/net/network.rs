@@ -231,8 +231,9 @@ impl Network {
             self.sample_streams(now);
             self.epoch += 1;
         }
+        let ours = earlier(self.next_timer, self.relieve_paused_readers(now));
         let fabrics = self.fabrics.iter_mut().map(|slot| slot.fabric.tick(now));
-        (now, fabrics.fold(self.next_timer, earlier))
+        (now, fabrics.fold(ours, earlier))
     }
 
     pub(super) fn set_timer(&mut self, due: Instant) {
