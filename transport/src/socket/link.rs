@@ -28,6 +28,8 @@ pub(super) struct Link {
     /// The kernel may have bytes for us.
     pub is_readable: bool,
     pub is_down: bool,
+    /// Reset or timed out. What the kernel has left is read regardless, to get to the cause.
+    pub is_broken: bool,
     /// A buffer that starts with this many bytes of a record that is still arriving.
     pub partial: Option<(Buffer, usize)>,
     outgoing: Box<[u8]>,
@@ -46,6 +48,7 @@ impl Link {
             frames_lent: 0,
             is_readable: true,
             is_down: false,
+            is_broken: false,
             partial: None,
             outgoing: vec![0; FRAME_LEN_MAX].into(),
             unsent: 0..0,
@@ -91,7 +94,7 @@ impl Link {
 
     #[inline]
     pub fn may_receive(&self) -> bool {
-        !self.is_down && self.frames_lent < FRAMES_LENT_MAX
+        !self.is_down && (self.frames_lent < FRAMES_LENT_MAX || self.is_broken)
     }
 
     /// Reads once, and returns the whole records that this completes. `spare` has two buffers.

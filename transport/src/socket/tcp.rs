@@ -152,8 +152,10 @@ impl Tcp {
                 link.flush();
                 unblocked += 1;
             }
-            let has_input = event.is_readable() || event.is_error() || event.is_read_closed();
-            if has_input && !std::mem::replace(&mut link.is_readable, true) && link.may_receive() {
+            let was_listed = link.is_readable && link.may_receive();
+            link.is_broken |= event.is_error() || event.is_write_closed();
+            link.is_readable |= event.is_readable() || event.is_read_closed() || link.is_broken;
+            if !was_listed && link.is_readable && link.may_receive() {
                 self.readable.push(event.token().0);
             }
         }
