@@ -110,6 +110,13 @@ struct Accepting {
     is_watched: bool,
 }
 
+impl Drop for Accepting {
+    fn drop(&mut self) {
+        // A child that is between fork and exec has a copy, which would keep the port.
+        let _ = socket2::SockRef::from(&self.listener).shutdown(std::net::Shutdown::Both);
+    }
+}
+
 impl Task for Accepting {
     fn run(&mut self, turn: &Turn<'_>) -> Next {
         self.is_watched = self.is_watched || turn.watch(&self.listener).is_ok();
