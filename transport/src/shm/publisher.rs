@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
 use verbus_mempool::ring::{Claim, Geometry, Memory, READERS_MAX, Writer};
@@ -30,7 +30,6 @@ pub(super) fn socket_prefix(site: &Site) -> String {
     format!("{}@pub.", site.address.name)
 }
 
-#[derive(Clone)]
 struct Member {
     wakeup: Arc<Wakeup>,
     /// The control thread let it in at the first message. Otherwise the writer admits it.
@@ -66,8 +65,8 @@ impl Roster {
 pub(crate) struct ShmPublisher {
     writer: Writer,
     roster: Arc<Roster>,
-    /// The roster as the writer last saw it.
-    known: Box<[Option<Member>; READERS_MAX]>,
+    /// The roster as the writer last saw it. Weak, or an idle writer would keep the dead's descriptors.
+    known: Box<[Option<Weak<Wakeup>>; READERS_MAX]>,
     topics: Topics,
     task: TaskHandle,
 }
@@ -209,8 +208,8 @@ impl ShmPublisher {
             self.follow_roster(|_| {});
         }
         sleepers
-            .filter_map(|slot| self.known[slot].as_ref())
-            .for_each(|member| member.wakeup.wake());
+            .filter_map(|slot| self.known[slot].as_ref()?.upgrade())
+            .for_each(|wakeup| wakeup.wake());
     }
 
     /// Admits and evicts readers to match the roster, which `change` can alter at the same time.
@@ -221,7 +220,7 @@ impl ShmPublisher {
         change(&mut members);
         for (slot, (known, member)) in self.known.iter_mut().zip(&members.slots).enumerate() {
             match (&*known, member) {
-                (Some(known), Some(member)) if Arc::ptr_eq(&known.wakeup, &member.wakeup) => {
+                (Some(known), Some(member)) if known.as_ptr() == Arc::as_ptr(&member.wakeup) => {
                     continue;
                 }
                 (_, Some(member)) if member.from_start => self.writer.follow_from_start(slot),
@@ -231,7 +230,7 @@ impl ShmPublisher {
                 }
                 (_, None) => self.writer.evict(slot),
             }
-            known.clone_from(member);
+            *known = member.as_ref().map(|member| Arc::downgrade(&member.wakeup));
         }
     }
 
