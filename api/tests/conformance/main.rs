@@ -11,5 +11,18 @@
 #[macro_use]
 mod harness;
 
+mod allocation;
+mod connections;
+mod crashes;
+mod lanes;
 mod requests;
+mod shared_memory;
+mod sizes;
+mod slow;
+mod start_and_end;
+mod strangers;
 mod streams;
+mod teardown;
+mod typed;
+mod vanishing;
+mod waiting;

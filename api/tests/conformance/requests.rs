@@ -178,11 +178,7 @@ fn a_late_reply_never_reaches_the_client_that_took_over(place: &Place) {
     let old = gone.request(b"old", distant());
     let (_, late) = desk.take();
     drop(gone);
-    repeat_until("the server to see the client go", || {
-        desk.server.wait(MOMENT);
-        desk.server.poll(1, |_, _| panic!("nobody asks"));
-        desk.node.stats().iter().all(|stats| stats.peer.is_none())
-    });
+    desk.await_no_clients();
 
     let mut caller = place.connected_caller("");
     let new = caller.request(b"new", distant());

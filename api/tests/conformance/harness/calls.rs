@@ -75,6 +75,18 @@ pub struct Desk {
 }
 
 impl Desk {
+    /// Waits until the server has seen every client go. No request may be left.
+    #[track_caller]
+    pub fn await_no_clients(&mut self) {
+        repeat_until("the clients to go", || {
+            self.server.poll(1, |_, _| panic!("nobody asks"));
+            self.node.stats().iter().all(|stats| stats.peer.is_none()) || {
+                self.server.wait(MOMENT * 10);
+                false
+            }
+        });
+    }
+
     /// Waits for the next request.
     #[track_caller]
     pub fn take(&mut self) -> (Vec<u8>, Reply) {

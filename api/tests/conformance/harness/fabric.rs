@@ -98,6 +98,7 @@ impl Fabric {
 
 /// Runs a test, whose full name is `path`, in its fabric's surroundings.
 pub fn run(fabric: Fabric, path: &str, test: fn(&Place)) {
+    super::child::play_part_if_child();
     let (_crate, name) = path.split_once("::").expect("a module path");
     let _loss = (fabric == Fabric::LossyUd).then(|| verbus_lab::Change::wire_loss(5.0));
     test(&Place::new(fabric, fabric.host(), name));
@@ -173,9 +174,18 @@ impl Place {
         WatchedNode::new(node.unwrap())
     }
 
-    /// Picks a count: the lab carries about 10,000 packets and 40 MB a second.
+    /// The option with which a dead peer is soon missed, where that takes a time-out.
+    pub fn watchful(&self) -> &'static str {
+        match self.fabric {
+            Fabric::Shm => "",
+            _ => "liveness=3s",
+        }
+    }
+
+    /// Picks a count: the lab carries about 10,000 packets and 40 MB a second. With
+    /// `VERBUS_FULL_COUNTS` set, the lab gets the host's.
     pub fn scale<T>(&self, on_the_host: T, in_the_lab: T) -> T {
-        if self.fabric.is_emulated() {
+        if self.fabric.is_emulated() && std::env::var_os("VERBUS_FULL_COUNTS").is_none() {
             in_the_lab
         } else {
             on_the_host

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 use std::thread::{self, JoinHandle};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use verbus::{Item, StreamId, Subscriber};
 
@@ -99,6 +99,8 @@ pub struct Feed {
     pub subscriber: Subscriber,
     pub node: WatchedNode,
     pub heard: Heard,
+    /// How long it waits for one item.
+    pub patience: Duration,
 }
 
 impl Place {
@@ -113,6 +115,8 @@ impl Place {
         let (place, options) = (self.clone(), options.to_owned());
         thread::spawn(move || {
             let mut feed = place.feed(&options);
+            // The publisher's thread has its own limits, and may be filling a gibibyte.
+            feed.patience *= 6;
             feed.read_stops(1);
             feed.heard
         })
@@ -126,6 +130,7 @@ impl Feed {
             subscriber: node.subscriber(pattern).unwrap(),
             node,
             heard: Heard::default(),
+            patience: PATIENCE,
         }
     }
 
@@ -142,7 +147,8 @@ impl Feed {
                 last_item = Instant::now();
                 continue;
             }
-            let is_stirring = self.subscriber.wait(PATIENCE) && last_item.elapsed() < PATIENCE;
+            let is_stirring =
+                self.subscriber.wait(self.patience) && last_item.elapsed() < self.patience;
             assert!(
                 is_stirring,
                 "nothing more came after {:?}",

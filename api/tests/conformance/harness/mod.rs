@@ -1,11 +1,11 @@
 //! What the tests share.
 
-#![allow(dead_code, unused_imports)]
-
 #[macro_use]
 mod fabric;
 mod calls;
+mod child;
 mod feed;
+mod memory;
 mod node;
 mod payload;
 mod source;
@@ -13,8 +13,10 @@ mod source;
 use std::time::{Duration, Instant};
 
 pub use calls::*;
+pub use child::*;
 pub use fabric::{Fabric, Place, run};
-pub use feed::{Feed, Heard, Seen};
+pub use feed::{Feed, Seen};
+pub use memory::{heap_bytes, resident_bytes, thread_allocations};
 pub use node::WatchedNode;
 pub use payload::{check_payload, fill_payload, payload};
 pub use source::Source;

@@ -26,6 +26,11 @@ impl WatchedNode {
         self.events.borrow().clone()
     }
 
+    pub fn forget_events(&self) {
+        self.poll_events(drop);
+        self.events.take();
+    }
+
     /// Waits for an event that `pick` makes something of, and takes it.
     #[track_caller]
     pub fn take_event<T>(&self, what: &str, pick: impl Fn(&Event) -> Option<T>) -> T {
@@ -84,7 +89,7 @@ impl WatchedNode {
         self.stats().into_iter().find(is_own).expect("an endpoint")
     }
 
-    /// One counter, summed over the node's endpoints and peers.
+    /// One counter, summed over the node's endpoints.
     pub fn total(&self, counter: impl Fn(&Stats) -> u64) -> u64 {
         self.stats()
             .iter()
@@ -113,7 +118,8 @@ impl Drop for WatchedNode {
         if std::thread::panicking() {
             let events = self.events();
             let latest = &events[events.len().saturating_sub(8)..];
-            eprintln!("the last events of {}: {latest:?}", self.address());
+            let lines: Vec<_> = latest.iter().map(Event::to_string).collect();
+            eprintln!("the last events of {}: {lines:?}", self.address());
         }
     }
 }

@@ -1,0 +1,96 @@
+//! In steady state, a thread that sends and receives does not allocate.
+
+use std::time::{Duration, Instant};
+
+use verbus::{Item, Plain, Schema};
+
+use crate::harness::*;
+
+conformance! {
+    every: a_stream_allocates_nothing_in_steady_state;
+    unicast: requests_allocate_nothing_in_steady_state;
+}
+
+const NUMBER: Schema<u64, Plain> = Schema::new("number");
+const LENS: [usize; 5] = [0, 32, 3000, 20_000, 100_000];
+
+/// Longer than the period of every timer, so that they are counted too.
+const SPELL: Duration = Duration::from_millis(600);
+
+/// Warms up with `round`, then counts this thread's allocations over a spell of it.
+#[track_caller]
+fn assert_steady(nodes: [&WatchedNode; 2], mut round: impl FnMut()) {
+    let mut spell = || {
+        let (start, before) = (Instant::now(), thread_allocations());
+        (0..30).for_each(|_| round());
+        while start.elapsed() < SPELL {
+            round();
+        }
+        thread_allocations() - before
+    };
+    spell();
+    let events = || nodes.map(|node| node.events().len());
+    // An event, such as a slow peer when the machine stalls, is allocated and is not steady state.
+    repeat_until("a spell without events", || {
+        let (before, allocations) = (events(), spell());
+        let is_steady = events() == before;
+        assert!(!is_steady || allocations == 0, "{allocations} allocations");
+        is_steady
+    });
+    let before = thread_allocations();
+    drop(std::hint::black_box(Box::new(0)));
+    assert_eq!(thread_allocations(), before + 1, "the counter counts");
+}
+
+fn a_stream_allocates_nothing_in_steady_state(place: &Place) {
+    let (mut source, mut feed) = place.pair("ring=256KiB");
+    let mut numbers = source.node.typed_publisher("numbers", NUMBER).unwrap();
+    let (publisher, bytes) = (&mut source.publisher, vec![0; 100_000]);
+    let mut read = |mut count: usize| {
+        while count > 0 {
+            assert!(feed.subscriber.wait(PATIENCE));
+            count -= feed
+                .subscriber
+                .poll(16, |item| assert!(matches!(item, Item::Message(_))));
+        }
+    };
+    assert_steady([&source.node, &feed.node], || {
+        for len in LENS {
+            publisher.send_timeout(&bytes[..len], PATIENCE).unwrap();
+            read(1);
+        }
+        let batch = publisher.batch();
+        for number in 0..20 {
+            numbers.send_timeout(&number, PATIENCE).unwrap();
+        }
+        drop(batch);
+        read(20);
+        publisher.loan(48).unwrap().send();
+        read(1);
+    });
+}
+
+fn requests_allocate_nothing_in_steady_state(place: &Place) {
+    let (mut desk, mut caller) = (
+        place.desk("ring=256KiB"),
+        place.connected_caller("ring=256KiB"),
+    );
+    let (server, client, bytes) = (&mut desk.server, &mut caller.client, vec![0; 100_000]);
+    let mut settle = |client: &mut verbus::Client| {
+        while client.in_flight() > 0 {
+            assert!(verbus::wait_any(&[server, client], PATIENCE));
+            server.poll(16, echo);
+            client.poll(16, |_, outcome| assert!(outcome.is_ok()));
+        }
+    };
+    assert_steady([&desk.node, &caller.node], || {
+        for len in LENS {
+            client.request(&bytes[..len], distant()).unwrap();
+            settle(client);
+        }
+        for number in 0..20 {
+            client.request_typed(NUMBER, &number, distant()).unwrap();
+        }
+        settle(client);
+    });
+}

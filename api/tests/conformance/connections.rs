@@ -1,0 +1,139 @@
+//! Addresses, and who may connect.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use verbus::{ErrorKind, NodeOptions, Role};
+
+use crate::harness::Seen::Messages;
+use crate::harness::*;
+
+conformance! {
+    unicast: an_accept_hook_sees_private_data_and_its_reason_reaches_the_peer;
+    network:
+        port_0_and_wildcards_listen_on_ipv4_and_ipv6,
+        both_ends_agree_on_the_addresses_of_a_connection,
+        a_taken_port_and_an_absent_listener_are_explained;
+}
+
+fn an_accept_hook_sees_private_data_and_its_reason_reaches_the_peer(place: &Place) {
+    let password = payload(0, 1024);
+    let hook = NodeOptions::new().accept({
+        let password = password.clone();
+        move |peer, data| match data {
+            b"panic" => std::panic::resume_unwind(Box::new("on purpose")),
+            _ if data == password => Ok(()),
+            _ => Err(format!("no {} without the password", peer.role)),
+        }
+    });
+    let mut source = Source::on(place.node_with("", hook));
+    let _server = source.node.server(SERVICE).unwrap();
+    let showing = |data: &[u8]| place.node_with("", NodeOptions::new().private_data(data));
+
+    let mut stranger = Feed::on(showing(b"guess"), ">");
+    let refusal = stranger.node.take_warning(ErrorKind::Refused);
+    assert_says(
+        &refusal,
+        &[&place.address, "no subscriber without the password"],
+    );
+    for (data, reason) in [
+        (&b""[..], "no client without the password"),
+        (b"panic", "hook panicked"),
+    ] {
+        let refusal = never_sent(showing(data).client(SERVICE).unwrap().call(b"", PATIENCE));
+        assert_eq!(refusal.kind(), ErrorKind::Refused);
+        assert_says(&refusal, &[&place.address, reason]);
+    }
+
+    let mut friend = Feed::on(showing(&password), ">");
+    assert_eq!(
+        friend
+            .node
+            .client(SERVICE)
+            .unwrap()
+            .wait_for_server(PATIENCE),
+        Ok(1)
+    );
+    source.await_subscribers(1);
+    source.send(1, 8);
+    friend.read_to(1);
+    assert_eq!((source.publisher.subscribers(), stranger.poll()), (1, 0));
+}
+
+fn port_0_and_wildcards_listen_on_ipv4_and_ipv6(place: &Place) {
+    let v4 = place.socket.ip();
+    let v6 = if place.fabric.is_emulated() {
+        verbus_lab::IPV6
+    } else {
+        IpAddr::from(Ipv6Addr::LOCALHOST)
+    };
+    let (any_v4, any_v6) = (Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into());
+    for (listen, dial) in [(v4, v4), (any_v4, v4), (v6, v6), (any_v6, v6)] {
+        let mut source = place.at(listen, 0).source("");
+        let bound: SocketAddr = source
+            .node
+            .address()
+            .split_once("://")
+            .unwrap()
+            .1
+            .parse()
+            .unwrap();
+        assert!(bound.ip() == listen && bound.port() != 0);
+        let mut feed = place.at(dial, bound.port()).feed("");
+        source.await_subscribers(1);
+        source.send(3, 5000);
+        feed.read_to(3);
+        assert_eq!(feed.heard.seen(), [Messages(0..3)], "{listen}");
+    }
+    let refusal = place.at(v4, 0).node("").subscriber(">").unwrap_err();
+    assert_says(&refusal, &["port 0"]);
+}
+
+fn both_ends_agree_on_the_addresses_of_a_connection(place: &Place) {
+    let (source, feed) = place.pair("");
+    let (desk, caller) = (place.desk(""), place.connected_caller(""));
+    for (listener, dialler, roles) in [
+        (
+            &source.node,
+            &feed.node,
+            [Role::Subscriber, Role::Publisher],
+        ),
+        (&desk.node, &caller.node, [Role::Client, Role::Server]),
+    ] {
+        let (theirs, ours) = (listener.take_arrival(), dialler.take_arrival());
+        assert_eq!([theirs.role, ours.role], roles);
+        assert_eq!(
+            [&ours.remote, &theirs.local],
+            [&place.socket.to_string(); 2]
+        );
+        assert_eq!(ours.local, theirs.remote);
+        assert!(
+            ours.local
+                .parse::<SocketAddr>()
+                .is_ok_and(|local| local != place.socket)
+        );
+        assert!(
+            dialler
+                .stats()
+                .iter()
+                .any(|stats| stats.peer.as_ref() == Some(&ours))
+        );
+    }
+}
+
+fn a_taken_port_and_an_absent_listener_are_explained(place: &Place) {
+    let feed = place.feed(place.watchful());
+    assert_says(
+        &feed.node.take_warning(ErrorKind::Unreachable),
+        &[&place.address],
+    );
+
+    let _holder = place.spawn(serve_echo, "").expect("serving");
+    let taken = place.node("").server(SERVICE).unwrap_err();
+    assert_eq!(taken.kind(), ErrorKind::InUse);
+    assert_says(&taken, &[&place.address]);
+    let asks_for_a_publisher = place.feed("");
+    let absent = asks_for_a_publisher
+        .node
+        .take_warning(ErrorKind::Unreachable);
+    assert_says(&absent, &[&place.address, "no publisher"]);
+}

@@ -1,0 +1,140 @@
+//! Subscribers that do not keep up, under both policies.
+
+use verbus::{Event, Peer, Role, SendError};
+
+use crate::harness::Seen::{End, Gap, Messages};
+use crate::harness::*;
+
+conformance! {
+    every:
+        a_paused_subscriber_holds_a_lossless_publisher_back_and_loses_nothing,
+        a_paused_subscriber_costs_a_dropping_publisher_and_the_others_nothing,
+        a_subscriber_that_is_overtaken_again_and_again_accounts_for_every_message,
+        a_dropping_publishers_memory_stays_bounded;
+}
+
+/// Waits for the report of a slow subscriber, and checks that the counters name it too.
+fn take_laggard(source: &Source) -> Peer {
+    let (peer, lag) = source.node.take_event("a slow peer", |event| match event {
+        Event::SlowPeer { peer, lag, .. } if *lag > 0 => Some((peer.clone(), *lag)),
+        _ => None,
+    });
+    assert!(peer.role == Role::Subscriber && lag <= source.next);
+    let stats = source.node.stats();
+    let is_lagging = |stats: &verbus::Stats| stats.peer.as_ref() == Some(&peer) && stats.lag > 0;
+    assert!(stats.iter().any(is_lagging), "{stats:?}");
+    peer
+}
+
+fn await_no_lag(source: &Source) {
+    repeat_until("the lag to be gone", || {
+        source.node.idle();
+        source.node.total(|stats| stats.lag) == 0
+    });
+}
+
+fn a_paused_subscriber_holds_a_lossless_publisher_back_and_loses_nothing(place: &Place) {
+    let (mut source, mut paused) = place.pair("slow=block&ring=64KiB");
+    let its_address = source.node.take_arrival();
+    let lively = place.reader("");
+    source.await_subscribers(2);
+    source.send_until_held(2000);
+    assert!(source.node.own_stats(Role::Publisher).back_pressured > 0);
+    while take_laggard(&source) != its_address {}
+
+    paused.read_to(source.next);
+    assert!(source.publisher.wait(PATIENCE));
+    source.send_to(&mut paused, 200, 2000);
+    paused.read_to(source.next);
+    await_no_lag(&source);
+    source.node.assert_nobody_left();
+    for node in [&source.node, &paused.node] {
+        assert_eq!(node.total(|stats| stats.receiver_not_ready), 0);
+    }
+    source.close();
+    assert_eq!(paused.read_stops(1), [Messages(0..source.next), End]);
+    assert_eq!(
+        lively.join().unwrap().seen(),
+        [Messages(0..source.next), End]
+    );
+}
+
+fn a_paused_subscriber_costs_a_dropping_publisher_and_the_others_nothing(place: &Place) {
+    let (mut source, mut paused) = place.pair("slow=drop&ring=64KiB");
+    let (its_address, mut lively) = (source.node.take_arrival(), place.feed(""));
+    source.await_subscribers(2);
+    // Until it is several rings behind. The lively one keeps in step, so is never overtaken.
+    repeat_until("the paused one to lag", || {
+        (0..8).for_each(|_| source.try_send(2000).unwrap());
+        lively.read_to(source.next);
+        source.node.idle();
+        source.node.total(|stats| stats.lag) > 100
+    });
+    assert_eq!(lively.heard.seen(), [Messages(0..source.next)]);
+    assert_eq!(source.node.own_stats(Role::Publisher).back_pressured, 0);
+    while take_laggard(&source) != its_address {}
+
+    paused.read_to(source.next);
+    let live = source.next;
+    source.send(3, 2000);
+    source.close();
+    let seen = paused.read_stops(1);
+    paused.heard.assert_accounts_for(0..source.next);
+    assert!(
+        matches!(&seen[..], [.., Gap(_), Messages(run), End] if run.start <= live),
+        "{seen:?}"
+    );
+    assert_eq!(
+        paused.node.own_stats(Role::Subscriber).lost,
+        paused.heard.lost
+    );
+}
+
+fn a_subscriber_that_is_overtaken_again_and_again_accounts_for_every_message(place: &Place) {
+    let mut source = place.source("slow=drop&ring=64KiB&linger=30s");
+    let reader = std::thread::spawn({
+        let place = place.clone();
+        move || {
+            let mut feed = place.feed("");
+            while feed.heard.stops == 0 {
+                assert!(feed.subscriber.wait(PATIENCE));
+                feed.subscriber.poll(64, |item| {
+                    // The publisher laps a message while it is borrowed, and then it is checked.
+                    if feed.heard.lens.len() % 50 == 49 && feed.heard.story.len() < 100 {
+                        std::thread::sleep(MOMENT);
+                    }
+                    feed.heard.note(item);
+                });
+            }
+            feed.heard
+        }
+    });
+    source.await_subscribers(1);
+    let lens = [0, 24, 56, 57, 1000, 9000, 300, 17_000, 8, 70_000];
+    for round in 0..place.scale(20_000, 1500) {
+        let _batch = (round % 3 == 0).then(|| source.publisher.batch());
+        for len in &lens[..1 + round % lens.len()] {
+            assert_ne!(source.try_send(*len), Err(SendError::BackPressured));
+        }
+    }
+    source.close();
+    let heard = reader.join().unwrap();
+    heard.assert_accounts_for(0..source.next);
+    assert_eq!(heard.seen().last(), Some(&End));
+    assert!(heard.lost > 0 && !heard.lens.is_empty());
+}
+
+fn a_dropping_publishers_memory_stays_bounded(place: &Place) {
+    place.alone(|place, _| {
+        let (mut source, _paused) = place.pair("slow=drop");
+        let mut flood = |rounds| {
+            for len in [100, 5000, 50_000, 400_000].repeat(rounds) {
+                source.try_send(len).unwrap();
+            }
+            resident_bytes()
+        };
+        // A group's history takes 64 MiB to fill.
+        let (before, after) = (flood(160), flood(place.scale(600, 100)));
+        assert!(after < before + (8 << 20), "{before} bytes grew to {after}");
+    });
+}

@@ -1,0 +1,239 @@
+//! The start and the end of a stream, and its restart.
+
+use std::time::Duration;
+
+use verbus::{ErrorKind, Event, Role, StreamId};
+
+use crate::harness::Seen::{End, Interrupted, Messages};
+use crate::harness::*;
+
+conformance! {
+    every:
+        waiting_for_subscribers_counts_them_and_times_out,
+        a_running_subscriber_misses_nothing_of_a_publisher_that_does_not_wait,
+        a_late_subscriber_starts_at_the_next_message,
+        wait_send_one_and_close_loses_nothing,
+        wait_send_one_and_exit_loses_nothing,
+        what_was_accepted_is_delivered_after_the_publisher_has_exited,
+        the_last_message_before_each_quiet_spell_arrives,
+        an_aborted_or_panicking_publisher_interrupts_its_stream,
+        streams_that_restart_at_once_are_delivered_one_after_another,
+        a_publisher_that_is_away_still_delivers_and_admits;
+    network: a_close_that_cannot_flush_says_so;
+}
+
+fn waiting_for_subscribers_counts_them_and_times_out(place: &Place) {
+    let (source, first) = place.pair("");
+    let timed_out = source
+        .publisher
+        .wait_for_subscribers(2, Duration::from_millis(20))
+        .unwrap_err();
+    assert_eq!(timed_out.kind(), ErrorKind::TimedOut);
+    assert_says(&timed_out, &[&place.address, "1 of 2"]);
+    let peer = source.node.take_arrival();
+    assert_eq!(peer.role, Role::Subscriber);
+
+    let _second = place.feed("");
+    source.await_subscribers(2);
+    assert_eq!(source.publisher.subscribers(), 2);
+    drop(first);
+    assert_eq!(source.node.take_departure().0, peer);
+    source.await_departures(1);
+    assert_eq!(source.publisher.subscribers(), 1);
+}
+
+fn a_running_subscriber_misses_nothing_of_a_publisher_that_does_not_wait(place: &Place) {
+    let mut feed = place.feed("");
+    let mut source = place.source("ring=64KiB&grace=0");
+    source.send(20, 1000);
+    feed.read_to(20);
+    source.send_to(&mut feed, 100, 1000);
+    feed.read_to(120);
+    assert_eq!(feed.heard.seen(), [Messages(0..120)]);
+    let peer = feed.node.take_arrival();
+    assert_eq!(
+        (peer.role, peer.stream),
+        (Role::Publisher, Some(source.publisher.stream()))
+    );
+}
+
+fn a_late_subscriber_starts_at_the_next_message(place: &Place) {
+    let mut source = place.source("grace=0&ring=64KiB");
+    // With nobody there, nothing holds it back.
+    (0..200).for_each(|_| source.try_send(1000).unwrap());
+    let mut feed = place.feed("");
+    source.await_subscribers(1);
+    source.send(5, 16);
+    source.close();
+    assert_eq!(feed.read_stops(1), [Messages(200..205), End]);
+}
+
+/// Without a grace, only the wait stands between the message and its loss.
+fn wait_and_send_one(source: &mut Source) {
+    source.await_subscribers(1);
+    source.try_send(32).unwrap();
+}
+
+/// Shares `runs` among a few addresses at once, since they are mostly waiting.
+fn share_runs(place: &Place, runs: usize, some: fn(&Place, usize)) {
+    let ways = place.scale(5, 1);
+    std::thread::scope(|scope| {
+        for _ in 0..ways {
+            scope.spawn(|| some(&place.another(), runs / ways));
+        }
+    });
+}
+
+fn wait_send_one_and_close_loses_nothing(place: &Place) {
+    share_runs(place, place.scale(500, 25), |place, runs| {
+        // Keeps the thread's queues, which take the lab long to make.
+        let _node = place.node("");
+        for _ in 0..runs {
+            let (mut source, mut feed) = (place.source("grace=0&ring=64KiB"), place.feed(""));
+            wait_and_send_one(&mut source);
+            drop(source);
+            assert_eq!(feed.read_stops(1), [Messages(0..1), End]);
+        }
+    });
+}
+
+fn wait_send_one_and_exit_loses_nothing(place: &Place) {
+    share_runs(place, place.scale(500, 5), |place, runs| {
+        let publish: Part = |place, options| wait_and_send_one(&mut place.source(options));
+        let mut feed = place.feed("");
+        for run in 1..=runs {
+            place.spawn(publish, "grace=0&ring=64KiB").finish();
+            feed.read_stops(run);
+        }
+        assert_eq!(
+            feed.heard.seen(),
+            vec![[Messages(0..1), End]; runs].concat()
+        );
+    });
+}
+
+fn what_was_accepted_is_delivered_after_the_publisher_has_exited(place: &Place) {
+    let mut feed = place.feed("");
+    let publish: Part = |place, _| {
+        let mut source = place.source("");
+        source.await_subscribers(1);
+        source.send(3000, 100);
+    };
+    place.spawn(publish, "").finish();
+    assert_eq!(feed.read_stops(1), [Messages(0..3000), End]);
+    let stream = feed.heard.story[0].0;
+    feed.node.take_event("the end", |event| {
+        (*event == Event::StreamEnded(stream)).then_some(())
+    });
+    let (peer, cause) = feed.node.take_departure();
+    assert_eq!((peer.stream, cause), (Some(stream), None));
+}
+
+fn the_last_message_before_each_quiet_spell_arrives(place: &Place) {
+    let (mut source, mut feed) = place.pair("");
+    for _ in 0..300 {
+        source.send(1, 32);
+        feed.read_to(source.next);
+    }
+    assert_eq!(feed.heard.seen(), [Messages(0..300)]);
+    if place.fabric == Fabric::LossyUd {
+        assert!(source.node.total(|stats| stats.repairs) > 0);
+    }
+}
+
+fn an_aborted_or_panicking_publisher_interrupts_its_stream(place: &Place) {
+    let (mut source, mut feed) = place.pair("");
+    source.send(3, 16);
+    source.node.abort().unwrap();
+    assert_eq!(feed.read_stops(1), [Messages(0..3), Interrupted]);
+    assert!(feed.node.take_departure().1.is_some());
+
+    let place = place.clone();
+    let panicking = std::thread::spawn(move || {
+        let mut source = place.source("");
+        source.await_subscribers(1);
+        source.send(2, 16);
+        std::panic::resume_unwind(Box::new("on purpose"));
+    });
+    assert_eq!(feed.read_stops(2)[2..], [Messages(0..2), Interrupted]);
+    assert!(panicking.join().is_err());
+}
+
+#[track_caller]
+pub fn take_restart(feed: &Feed) -> [StreamId; 2] {
+    feed.node.take_event("a restart", |event| match event {
+        Event::Restarted {
+            previous, stream, ..
+        } => Some([*previous, *stream]),
+        _ => None,
+    })
+}
+
+fn streams_that_restart_at_once_are_delivered_one_after_another(place: &Place) {
+    // It reads nothing until they have all come and gone.
+    let mut feed = place.feed("");
+    let counts = [50, 3, 0, 70];
+    let streams = counts.map(|count| {
+        let mut source = place.source("");
+        source.await_subscribers(1);
+        let _batch = source.publisher.batch();
+        source.send(count, 16);
+        source.close();
+        source.publisher.stream()
+    });
+    let expected = [
+        Messages(0..50),
+        End,
+        Messages(0..3),
+        End,
+        End,
+        Messages(0..70),
+        End,
+    ];
+    assert_eq!(feed.read_stops(counts.len()), expected);
+    for pair in streams.windows(2) {
+        assert_eq!(take_restart(&feed), pair);
+    }
+    assert_eq!(feed.node.own_stats(Role::Subscriber).reconnects, 3);
+}
+
+fn a_publisher_that_is_away_still_delivers_and_admits(place: &Place) {
+    let (mut source, mut feed) = (place.source("grace=30s"), None);
+    source.send(400, 2000);
+    // This thread makes no call while another subscribes and reads.
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let mut away = place.feed("");
+            away.read_to(400);
+            feed = Some(away.heard.seen());
+        });
+    });
+    assert_eq!(feed.unwrap(), [Messages(0..400)]);
+    source.node.abort().unwrap();
+}
+
+fn a_close_that_cannot_flush_says_so(place: &Place) {
+    let (mut source, mut paused) = place.pair("ring=64KiB&linger=300ms");
+    let peer = source.node.take_arrival();
+    source.send_until_held(2000);
+    assert_eq!(
+        source.node.flush(MOMENT).unwrap_err().kind(),
+        ErrorKind::TimedOut
+    );
+    let failure = source.node.close().unwrap_err();
+    assert_eq!(failure.kind(), ErrorKind::TimedOut);
+    assert_says(
+        &failure,
+        &[
+            &place.address,
+            &peer.remote,
+            "never sent the last",
+            "linger",
+        ],
+    );
+    let seen = paused.read_stops(1);
+    assert!(
+        matches!(&seen[..], [Messages(run), Interrupted] if run.start == 0),
+        "{seen:?}"
+    );
+}

@@ -1,0 +1,124 @@
+//! Peers of another release, and callers that are not verbus at all. The test plays them by hand.
+
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::path::PathBuf;
+
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketType};
+use verbus::ErrorKind;
+
+use crate::harness::*;
+
+conformance! {
+    [Tcp]:
+        a_dialler_of_another_version_is_refused_with_both_versions,
+        a_listener_of_another_version_is_reported_with_both_versions,
+        nonsense_on_the_port_disturbs_nobody;
+    [Shm]: shared_memory_peers_of_other_versions_refuse_each_other_and_harm_nothing;
+}
+
+/// Every greeting starts with its version, so this is all that a stranger's needs.
+const FUTURE_GREETING: [u8; 8] = [99, 0, 1, 0, 0, 0, 0, 0];
+const BOTH_VERSIONS: [&str; 2] = ["version 99", "version 1"];
+
+/// Opens a connection to the publisher's door.
+fn dial(place: &Place, version: u8) -> TcpStream {
+    let mut stream = TcpStream::connect(place.socket).unwrap();
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.write_all(&[b'V', b'B', b'U', b'S', version, 0, 0xff, 0xff]).unwrap();
+    stream
+}
+
+/// A record of the kind that holds a greeting.
+fn greeting_record(body: [u8; 8]) -> Vec<u8> {
+    [[8, 0, 0, 13, 0, 0, 0, 0], body].concat()
+}
+
+/// What the listener says before it hangs up.
+fn last_words(mut stream: TcpStream) -> String {
+    let mut bytes = Vec::new();
+    if let Err(cause) = stream.read_to_end(&mut bytes) {
+        assert_eq!(cause.kind(), std::io::ErrorKind::ConnectionReset);
+    }
+    String::from_utf8_lossy(&bytes).into()
+}
+
+#[track_caller]
+fn assert_still_works(place: &Place, mut source: Source) {
+    assert_eq!(source.publisher.subscribers(), 0);
+    let mut feed = place.feed("");
+    source.await_subscribers(1);
+    source.send(1, 8);
+    feed.read_to(source.next);
+}
+
+fn a_dialler_of_another_version_is_refused_with_both_versions(place: &Place) {
+    let source = place.source("");
+    assert_says(&last_words(dial(place, 99)), &BOTH_VERSIONS);
+    let mut stream = dial(place, 1);
+    stream.write_all(&greeting_record(FUTURE_GREETING)).unwrap();
+    assert_says(&last_words(stream), &BOTH_VERSIONS);
+    assert_still_works(place, source);
+}
+
+fn a_listener_of_another_version_is_reported_with_both_versions(place: &Place) {
+    let listener = TcpListener::bind(place.socket).unwrap();
+    let mut caller = place.caller("");
+    std::thread::spawn(move || {
+        for mut stream in listener.incoming().flatten() {
+            let _ = stream.write_all(&greeting_record(FUTURE_GREETING));
+            last_words(stream);
+        }
+    });
+    // Neither waits for its deadline, since waiting cannot help.
+    for cause in [never_sent(caller.call(b"")), caller.client.wait_for_server(PATIENCE).unwrap_err()] {
+        assert_eq!(cause.kind(), ErrorKind::Protocol);
+        assert_says(&cause, &BOTH_VERSIONS);
+        assert_says(&cause, &[&place.address]);
+    }
+}
+
+fn nonsense_on_the_port_disturbs_nobody(place: &Place) {
+    let source = place.source("liveness=500ms");
+    let mut browser = TcpStream::connect(place.socket).unwrap();
+    browser.set_read_timeout(Some(PATIENCE)).unwrap();
+    browser.write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
+    let babblers = [0, 3, 16, 1000, 100_000].map(|len| {
+        let mut stream = dial(place, 1);
+        // The listener may hang up before it has all of it.
+        let _ = stream.write_all(&payload(7, len));
+        stream
+    });
+    for stream in babblers.into_iter().chain([browser]) {
+        last_words(stream);
+    }
+    assert_still_works(place, source);
+}
+
+fn shared_memory_peers_of_other_versions_refuse_each_other_and_harm_nothing(place: &Place) {
+    let meet_strangers: Part = |place, _| {
+        let directory = PathBuf::from(std::env::var("VERBUS_DIR").unwrap());
+        let socket = || net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None).unwrap();
+        let source = place.source("");
+        let paths = std::fs::read_dir(&directory).unwrap().map(|entry| entry.unwrap().path());
+        let path = paths.into_iter().find(|path| path.to_str().unwrap().contains("@pub.")).unwrap();
+        let (address, subscriber, mut answer) = (SocketAddrUnix::new(path).unwrap(), socket(), [0; 256]);
+        net::connect(&subscriber, &address).unwrap();
+        net::send(&subscriber, &FUTURE_GREETING, SendFlags::empty()).unwrap();
+        net::recv(&subscriber, &mut answer, RecvFlags::empty()).unwrap();
+        assert_says(&String::from_utf8_lossy(&answer), &BOTH_VERSIONS);
+        assert_still_works(place, source);
+
+        let (name, publisher) = (place.address.strip_prefix("shm://").unwrap(), socket());
+        let path = directory.join(format!("{name}@pub.{:016x}", 99));
+        net::bind(&publisher, &SocketAddrUnix::new(&path).unwrap()).unwrap();
+        net::listen(&publisher, 1).unwrap();
+        let (feed, connection) = (place.feed(""), net::accept(&publisher).unwrap());
+        net::send(&connection, &FUTURE_GREETING, SendFlags::empty()).unwrap();
+        assert_says(&feed.node.take_warning(ErrorKind::Protocol), &BOTH_VERSIONS);
+        assert!(path.exists());
+    };
+    let directory = tempfile::tempdir().unwrap();
+    let variable = format!("VERBUS_DIR={}", directory.path().display());
+    place.spawn_under(&["env", &variable], meet_strangers, "").finish();
+}

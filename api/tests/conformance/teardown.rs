@@ -1,0 +1,229 @@
+//! Closing at any stage, leaks, and child processes.
+
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use verbus::{ErrorKind, NodeOptions};
+
+use crate::harness::Seen::{End, Messages};
+use crate::harness::*;
+
+conformance! {
+    unicast:
+        closing_while_connecting_refused_idle_or_loaded_is_prompt_and_leaves_nothing,
+        peers_that_connect_and_die_leave_nothing_behind,
+        a_server_that_is_dropped_delivers_the_replies_that_it_sent;
+    every:
+        children_spawned_during_traffic_disturb_nothing,
+        a_child_does_not_keep_its_dead_parents_address;
+}
+
+/// What the process holds.
+#[derive(Debug, PartialEq)]
+struct Levels {
+    descriptors: usize,
+    threads: usize,
+    shared_mappings: usize,
+    /// The host's QPs, CQs, SRQs, registrations and connection ids.
+    rdma: String,
+}
+
+impl Levels {
+    fn now(place: &Place) -> Self {
+        let count = |directory| std::fs::read_dir(directory).unwrap().count();
+        let rdma = place
+            .fabric
+            .is_emulated()
+            .then(|| verbus_lab::sh("rdma resource"));
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        let is_shared = |line: &&str| line.split(' ').nth(1).unwrap().ends_with('s');
+        Self {
+            descriptors: count("/proc/self/fd"),
+            threads: count("/proc/self/task"),
+            shared_mappings: maps.lines().filter(is_shared).count(),
+            rdma: rdma.unwrap_or_default(),
+        }
+    }
+
+    #[track_caller]
+    fn await_return(&self, place: &Place, mut idle: impl FnMut()) {
+        let deadline = Instant::now() + PATIENCE;
+        while Self::now(place) != *self {
+            if Instant::now() > deadline {
+                return assert_eq!(Self::now(place), *self);
+            }
+            idle();
+        }
+    }
+}
+
+fn closing_while_connecting_refused_idle_or_loaded_is_prompt_and_leaves_nothing(place: &Place) {
+    place.alone(|place, _| {
+        // Prompt means well under the linger, which none of these has reason to wait for.
+        fn close<T>(stage: &str, handles: T) {
+            let start = Instant::now();
+            drop(handles);
+            assert!(start.elapsed() < Duration::from_secs(8), "closing {stage}");
+        }
+        let options = "linger=25s&grace=0&ring=64KiB";
+        let stages = || {
+            close(
+                "with nobody there",
+                (place.feed(options), place.caller(options)),
+            );
+            let listeners = (place.source(options), place.desk(options));
+            for turns in 0..place.scale(20, 4) {
+                let diallers = (place.feed(options), place.caller(options));
+                (0..turns * 3)
+                    .for_each(|_| _ = diallers.0.subscriber.wait(Duration::from_micros(50)));
+                close("while connecting", diallers);
+            }
+            close("listeners", listeners);
+
+            let picky = Source::on(
+                place.node_with(options, NodeOptions::new().accept(|_, _| Err("no".into()))),
+            );
+            let refused = place.feed(options);
+            refused.node.take_warning(ErrorKind::Refused);
+            close("after a refusal", (refused, picky));
+            close("an idle stream", place.pair(options));
+
+            let (mut source, feed) = place.pair(options);
+            source.send_until_held(2000);
+            close("a loaded stream", (feed, source));
+            let (desk, mut caller) = (place.desk(options), place.connected_caller(options));
+            while caller.client.request(&[0; 30_000], distant()).is_ok() {}
+            close("a loaded service", (desk, caller));
+        };
+        // The RDMA libraries keep each device open from its first use.
+        close("at first", place.pair(options));
+        let before = Levels::now(place);
+        stages();
+        before.await_return(place, || std::thread::sleep(MOMENT));
+    });
+}
+
+fn peers_that_connect_and_die_leave_nothing_behind(place: &Place) {
+    const PAIRS: usize = 5;
+    fn connect_and_hold(place: &Place, _: &str) {
+        let mut peers =
+            [(); PAIRS].map(|()| (place.feed("ring=64KiB"), place.caller("ring=64KiB")));
+        for (_, caller) in &mut peers {
+            caller.client.wait_for_server(PATIENCE).unwrap();
+            caller.request(&[0; 10_000], distant());
+        }
+        hold();
+    }
+    place.alone(|place, _| {
+        let options = &format!("ring=64KiB&{}", place.watchful());
+        let (mut source, mut desk) = (place.source(options), place.desk(options));
+        let mut cycle = || {
+            let mut child = place.spawn(connect_and_hold, "");
+            source.await_subscribers(PAIRS);
+            source.send(5, 8000);
+            let mut replies = Vec::from([(); PAIRS].map(|()| desk.take().1));
+            replies.pop().unwrap().send(&[0; 10_000]).unwrap();
+            child.kill();
+            source.await_departures(0);
+            desk.await_no_clients();
+            // Kept events would count as a leak.
+            desk.node.forget_events();
+            source.node.forget_events();
+        };
+        let before = Levels::now(place);
+        let (warm_up, cycles) = place.scale((5, 100), (1, 1));
+        (0..warm_up).for_each(|_| cycle());
+        let (heap, resident) = (heap_bytes(), resident_bytes());
+        (0..cycles).for_each(|_| cycle());
+        before.await_return(place, || source.node.idle());
+        assert!(
+            heap_bytes() < heap + (64 << 10),
+            "{heap} bytes grew to {}",
+            heap_bytes()
+        );
+        // The allocator keeps some of what is freed, which a ring for each peer would far exceed.
+        assert!(resident_bytes() < resident + (16 << 20));
+    });
+}
+
+fn a_server_that_is_dropped_delivers_the_replies_that_it_sent(place: &Place) {
+    let answer_and_exit: Part = |place, _| {
+        let mut desk = place.desk("ring=64KiB");
+        let mut replies = Vec::from([(); 21].map(|()| desk.take().1));
+        let kept = replies.pop();
+        for (number, reply) in (0..).zip(replies) {
+            reply.send(&payload(number, 50_000)).unwrap();
+        }
+        drop((desk, kept));
+    };
+    let (server, mut caller) = (place.spawn(answer_and_exit, ""), place.caller(""));
+    let [ids @ .., unanswered] = [(); 21].map(|()| caller.request(b"", distant()));
+    for (number, id) in (0..).zip(ids) {
+        assert!(caller.outcome(id).unwrap() == payload(number, 50_000));
+    }
+    outcome_unknown(caller.outcome(unanswered));
+    server.finish();
+}
+
+fn children_spawned_during_traffic_disturb_nothing(place: &Place) {
+    let is_spawning = AtomicBool::new(true);
+    std::thread::scope(|scope| {
+        let spawner = scope.spawn(|| {
+            let statuses = (0..place.scale(100, 5)).map(|_| {
+                let mut command = Command::new("true");
+                // SAFETY: it only sleeps. Having it makes the spawn a real, and slow, `fork`.
+                unsafe {
+                    std::os::unix::process::CommandExt::pre_exec(&mut command, || {
+                        std::thread::sleep(MOMENT);
+                        Ok(())
+                    })
+                };
+                command.status()
+            });
+            let all_ran = statuses
+                .collect::<Vec<_>>()
+                .into_iter()
+                .all(|status| status.is_ok_and(|s| s.success()));
+            is_spawning.store(false, Ordering::Relaxed);
+            all_ran
+        });
+        // Each round takes the address again, while a child may have a copy of its last socket.
+        let mut feed = place.feed("");
+        while is_spawning.load(Ordering::Relaxed) {
+            let mut source = place.source("");
+            source.await_subscribers(1);
+            source.send_to(&mut feed, 50, 20_000);
+            feed.read_until(|heard| heard.seen_on(source.publisher.stream()) == [Messages(0..50)]);
+            source.close();
+            feed.read_stops(feed.heard.stops + 1);
+            assert_eq!(
+                feed.heard.seen_on(source.publisher.stream()),
+                [Messages(0..50), End]
+            );
+        }
+        assert!(spawner.join().unwrap());
+    });
+}
+
+fn a_child_does_not_keep_its_dead_parents_address(place: &Place) {
+    let spawn_and_hold: Part = |place, _| {
+        let source = place.source("");
+        source.await_subscribers(1);
+        // It shares this process's input, and so lives until the test closes that.
+        let mut orphan = Command::new("cat").stdout(Stdio::null()).spawn().unwrap();
+        say(orphan.id());
+        orphan.wait().unwrap();
+    };
+    let (mut feed, mut parent) = (
+        place.feed(place.watchful()),
+        place.spawn(spawn_and_hold, ""),
+    );
+    let orphan = format!("/proc/{}/fd/0", parent.hear());
+    parent.kill();
+    assert_eq!(feed.read_stops(1), [Seen::Interrupted]);
+    let mut successor = place.source("");
+    successor.send(1, 8);
+    feed.read_to(1);
+    assert!(std::fs::read_link(orphan).is_ok(), "the orphan lives");
+}

@@ -1,0 +1,168 @@
+//! Peers and links that go silent, so that no disconnect arrives.
+
+use std::time::{Duration, Instant};
+
+use verbus::ErrorKind;
+use verbus_lab::{Change, namespaces};
+
+use crate::harness::Seen::{End, Interrupted, Messages};
+use crate::harness::*;
+use crate::start_and_end::take_restart;
+
+conformance! {
+    [Tcp Rc Xrc Ud]:
+        a_publisher_that_loses_power_is_missed_and_found_again,
+        a_stream_goes_on_where_it_stopped_after_its_link_was_cut,
+        requests_end_once_when_their_link_is_cut;
+    network: peers_that_are_quiet_or_busy_are_never_declared_dead;
+    [Rc Ud]: steps_of_the_wall_clock_drop_no_peer_and_move_no_deadline;
+}
+
+/// Runs `test` at an address whose traffic [`cut`] can stop.
+fn across_a_wire(place: &Place, test: fn(&Place)) {
+    match place.fabric {
+        Fabric::Tcp => namespaces::in_private_network(|| test(place)),
+        _ => test(&place.at(verbus_lab::FAR, place.socket.port())),
+    }
+}
+
+/// Drops every packet, in silence, for as long as `during` takes.
+fn cut(place: &Place, during: impl FnOnce()) {
+    if place.fabric == Fabric::Tcp {
+        namespaces::sh(
+            "nft 'table inet cut { chain silence { type filter hook input priority 0; policy drop; }; }'",
+        );
+        during();
+        namespaces::sh("nft delete table inet cut");
+    } else {
+        let _silence = Change::wire_loss(100.0);
+        during();
+    }
+}
+
+/// Checks that a loss is noticed by `liveness=3s`, well before the default of 10 s would have.
+fn in_time<T>(notice: impl FnOnce() -> T) -> T {
+    let (start, noticed) = (Instant::now(), notice());
+    assert!(
+        start.elapsed() < Duration::from_secs(7),
+        "{:?}",
+        start.elapsed()
+    );
+    noticed
+}
+
+fn a_publisher_that_loses_power_is_missed_and_found_again(place: &Place) {
+    across_a_wire(place, |place| {
+        let mut feed = place.feed(place.watchful());
+        let publisher = place.spawn(publish_and_hold, "").expect("sent");
+        feed.read_to(100);
+        cut(place, || {
+            drop(publisher);
+            assert_eq!(
+                in_time(|| feed.read_stops(1)),
+                [Messages(0..100), Interrupted]
+            );
+            assert_eq!(
+                feed.node.take_departure().1.unwrap().kind(),
+                ErrorKind::PeerLost
+            );
+        });
+        let mut successor = place.source("");
+        successor.send(5, 64);
+        feed.read_until(|heard| heard.lens.len() == 105);
+        assert_eq!(feed.heard.seen()[2..], [Messages(0..5)]);
+        assert_eq!(take_restart(&feed)[1], successor.publisher.stream());
+    });
+}
+
+fn a_stream_goes_on_where_it_stopped_after_its_link_was_cut(place: &Place) {
+    across_a_wire(place, |place| {
+        let (mut source, mut feed) = place.pair(place.watchful());
+        source.send(10, 100);
+        feed.read_to(10);
+        // These reach the subscriber's host, and are still unread when it dials again.
+        source.send(2, 100);
+        source.node.flush(PATIENCE).unwrap();
+        cut(place, || {
+            source.send(20, 10_000);
+            in_time(|| source.await_departures(0));
+        });
+        source.await_subscribers(1);
+        source.send(10, 100);
+        feed.read_to(42);
+        source.close();
+        assert_eq!(
+            feed.read_stops(2),
+            [Messages(0..12), Interrupted, Messages(12..42), End]
+        );
+    });
+}
+
+fn requests_end_once_when_their_link_is_cut(place: &Place) {
+    across_a_wire(place, |place| {
+        let (mut desk, mut caller) = (
+            place.desk(place.watchful()),
+            place.connected_caller(place.watchful()),
+        );
+        let taken = caller.request(b"taken", distant());
+        let (_, kept) = desk.take();
+        let mut waiting = None;
+        cut(place, || {
+            let on_its_way = caller.request(b"on its way", distant());
+            for id in [taken, on_its_way] {
+                let cause = in_time(|| outcome_unknown(caller.outcome(id)));
+                assert_eq!(cause.kind(), ErrorKind::PeerLost);
+            }
+            never_sent(caller.client.call(b"meanwhile", MOMENT));
+            waiting = Some(caller.request(b"waiting", distant()));
+            desk.await_no_clients();
+        });
+        caller.client.wait_for_server(PATIENCE).unwrap();
+        caller.poll();
+        let (request, reply) = desk.take();
+        assert_eq!(request, b"waiting");
+        kept.send(b"too late").unwrap();
+        reply.send(b"in time").unwrap();
+        assert_eq!(caller.outcome(waiting.unwrap()).unwrap(), b"in time");
+        assert_eq!((caller.client.in_flight(), caller.ended.len()), (0, 3));
+    });
+}
+
+fn peers_that_are_quiet_or_busy_are_never_declared_dead(place: &Place) {
+    let (options, service) = (place.watchful(), place.another());
+    let (mut quiet, mut listening) = place.pair(options);
+    let (mut held, mut paused) = place.another().pair(&format!("ring=64KiB&{options}"));
+    held.send_until_held(2000);
+    let (_server, mut caller) = (service.echo(options), service.connected_caller(options));
+    // The passing of time is what is tested. This thread makes no call meanwhile.
+    std::thread::sleep(Duration::from_secs(4));
+    quiet.send(1, 8);
+    listening.read_to(1);
+    paused.read_to(held.next);
+    caller.call(b"").unwrap();
+    for node in [
+        &quiet.node,
+        &listening.node,
+        &held.node,
+        &paused.node,
+        &caller.node,
+    ] {
+        node.assert_nobody_left();
+    }
+}
+
+fn steps_of_the_wall_clock_drop_no_peer_and_move_no_deadline(place: &Place) {
+    let (mut desk, mut caller) = (place.desk(""), place.connected_caller(""));
+    let patient = caller.request(b"", distant());
+    let (_, reply) = desk.take();
+    // Forwards, and then back past where it began.
+    for (step, undo) in [("+1", "-1"), ("-1", "+1")] {
+        let hasty = caller.request(b"", Instant::now() + Duration::from_secs(1));
+        let _step = Change::new(&format!("date -s '{step} hour'"), &format!("date -s '{undo} hour'"));
+        assert_eq!(outcome_unknown(caller.outcome(hasty)).kind(), ErrorKind::TimedOut);
+    }
+    reply.send(b"in time").unwrap();
+    assert_eq!(caller.outcome(patient).unwrap(), b"in time");
+    caller.node.assert_nobody_left();
+    desk.node.assert_nobody_left();
+}

@@ -1,0 +1,215 @@
+//! Waiting: its three modes, its wake-ups and its cost.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rustix::time::{ClockId, clock_gettime};
+use verbus::{Waitable, wait_any};
+
+use crate::harness::*;
+
+conformance! {
+    every:
+        every_wait_mode_times_out_and_wakes_even_on_one_core,
+        a_sleeping_subscriber_is_woken_by_each_message,
+        an_idle_stream_costs_no_cpu_before_during_or_after_a_connection;
+    unicast:
+        sleeping_servers_clients_and_publishers_are_woken,
+        an_idle_service_costs_no_cpu_before_during_or_after_a_connection,
+        one_thread_sleeps_on_several_fabrics_at_once;
+}
+
+/// Sends messages to another thread, which sends each back, and pauses before each.
+fn ping_pong(
+    place: &Place,
+    options: &str,
+    rounds: u64,
+    prepare: fn(),
+    pause: fn(u64),
+) -> Vec<Duration> {
+    let back = place.another();
+    let end = |out: &Place, inward: &Place, starts: bool| {
+        prepare();
+        let (mut source, mut feed) = (out.source(options), inward.feed(options));
+        source.await_subscribers(1);
+        let round = |round| {
+            pause(round);
+            let start = Instant::now();
+            source.send(starts.into(), 8);
+            feed.read_to(round + 1);
+            source.send((!starts).into(), 8);
+            start.elapsed()
+        };
+        (0..rounds).map(round).collect()
+    };
+    thread::scope(|scope| {
+        scope.spawn(|| end(&back, place, false));
+        scope.spawn(|| end(place, &back, true)).join().unwrap()
+    })
+}
+
+fn every_wait_mode_times_out_and_wakes_even_on_one_core(place: &Place) {
+    let _control_thread_is_not_pinned = verbus::Context::new().unwrap();
+    let on_one_core = || {
+        let allowed = rustix::thread::sched_getaffinity(None).unwrap();
+        verbus::pin_to_cpu((0..).find(|cpu| allowed.is_set(*cpu)).unwrap()).unwrap();
+    };
+    for options in ["wait=spin", "wait=yield", "wait=block"] {
+        let (feed, start) = (place.another().feed(options), Instant::now());
+        assert!(!feed.subscriber.wait(Duration::ZERO) && !feed.subscriber.wait(MOMENT * 10));
+        assert!(start.elapsed() >= MOMENT * 10);
+        assert_eq!(
+            ping_pong(&place.another(), options, 10, on_one_core, |_| {}).len(),
+            10
+        );
+    }
+}
+
+/// A sleeper that misses its wake-up is rescued by some timer, 250 ms later on average or more.
+/// A loaded machine delays a few rounds as much, but not a tenth of them.
+#[track_caller]
+fn assert_woken(times: impl IntoIterator<Item = Duration>) {
+    let mut times: Vec<_> = times.into_iter().collect();
+    times.sort();
+    assert!(
+        times[times.len() * 9 / 10] < Duration::from_millis(150),
+        "{times:?}"
+    );
+}
+
+fn a_sleeping_subscriber_is_woken_by_each_message(place: &Place) {
+    // Around the end of the spin, the end of the first sleep, and the driver's taking over.
+    let pause = |round: u64| match round % 16 {
+        15 => thread::sleep(Duration::from_millis(25)),
+        step => thread::sleep(Duration::from_micros(step * step * 7)),
+    };
+    assert_woken(ping_pong(place, "", place.scale(320, 64), || {}, pause));
+}
+
+fn sleeping_servers_clients_and_publishers_are_woken(place: &Place) {
+    let _server = place.serve(1, "", |_| {
+        |request, reply| {
+            thread::sleep(MOMENT);
+            echo(request, reply);
+        }
+    });
+    let mut caller = place.connected_caller("");
+    assert_woken((0..40).map(|_| {
+        thread::sleep(MOMENT);
+        let start = Instant::now();
+        caller.call(b"").unwrap();
+        start.elapsed()
+    }));
+
+    let place = &place.another();
+    let (mut source, count, len) = (
+        place.source("ring=64KiB"),
+        60,
+        place.scale(400_000, 100_000),
+    );
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            let mut feed = place.feed("");
+            for next in 1..=count {
+                thread::sleep(MOMENT);
+                feed.read_to(next);
+            }
+        });
+        source.await_subscribers(1);
+        assert_woken((0..count).map(|_| {
+            let start = Instant::now();
+            source.send(1, len);
+            start.elapsed()
+        }));
+    });
+}
+
+/// Waits on `handle` until the process has spent a while with next to no CPU time.
+#[track_caller]
+fn await_quiet(place: &Place, handle: &dyn Waitable) {
+    let cpu_time = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap();
+    let (window, share) = (Duration::from_millis(500), place.scale(50, 6));
+    repeat_until("a quiet spell", || {
+        let (before, end) = (cpu_time(), Instant::now() + window);
+        while let Some(left) = end.checked_duration_since(Instant::now()) {
+            wait_any(&[handle], left);
+        }
+        cpu_time() - before < window / share
+    });
+}
+
+fn an_idle_stream_costs_no_cpu_before_during_or_after_a_connection(place: &Place) {
+    place.alone(|place, _| {
+        let mut feed = place.feed("");
+        await_quiet(place, &feed.subscriber);
+        let mut source = place.source("");
+        source.await_subscribers(1);
+        source.send(1, 8);
+        feed.read_to(1);
+        await_quiet(place, &feed.subscriber);
+        drop(source);
+        feed.read_stops(1);
+        repeat_until("the hang-up", || {
+            feed.subscriber.wait(MOMENT);
+            feed.poll();
+            feed.node.stats().iter().all(|stats| stats.peer.is_none())
+        });
+        await_quiet(place, &feed.subscriber);
+    });
+}
+
+fn an_idle_service_costs_no_cpu_before_during_or_after_a_connection(place: &Place) {
+    place.alone(|place, _| {
+        let (_server, bystander) = (place.echo(""), place.another().feed(""));
+        await_quiet(place, &bystander.subscriber);
+        let mut caller = place.connected_caller("");
+        caller.call(b"").unwrap();
+        await_quiet(place, &caller.client);
+        drop(caller);
+        await_quiet(place, &bystander.subscriber);
+    });
+}
+
+fn one_thread_sleeps_on_several_fabrics_at_once(place: &Place) {
+    let places = [
+        place.clone(),
+        place.another_on(Fabric::Shm),
+        place.another_on(Fabric::Tcp),
+    ];
+    let service = place.another();
+    let (mut feeds, mut desk) = (
+        places.each_ref().map(|place| place.feed("")),
+        service.desk(""),
+    );
+    let (stop, (heard, hearing)) = (desk.node.signal(), std::sync::mpsc::channel());
+    let other = thread::spawn({
+        let stop = stop.clone();
+        move || {
+            let (mut sources, mut caller) =
+                (places.map(|place| place.source("")), service.caller(""));
+            sources
+                .iter()
+                .for_each(|source| source.await_subscribers(1));
+            assert_woken((0..30).map(|round| {
+                thread::sleep(MOMENT);
+                let start = Instant::now();
+                sources[round % 3].send(1, 8);
+                assert_eq!(hearing.recv_timeout(PATIENCE), Ok(round % 3));
+                start.elapsed()
+            }));
+            assert_eq!(caller.call(b"hello").unwrap(), b"hello");
+            stop.raise();
+        }
+    });
+    while !stop.take() {
+        let [a, b, c] = feeds.each_ref().map(|feed| &feed.subscriber);
+        assert!(wait_any(&[a, b, c, &desk.server, &stop], PATIENCE));
+        for (index, feed) in feeds.iter_mut().enumerate() {
+            if feed.poll() > 0 {
+                let _ = heard.send(index);
+            }
+        }
+        desk.server.poll(1, echo);
+    }
+    other.join().unwrap();
+}
