@@ -25,7 +25,9 @@ const BOTH_VERSIONS: [&str; 2] = ["version 99", "version 1"];
 fn dial(place: &Place, version: u8) -> TcpStream {
     let mut stream = TcpStream::connect(place.socket).unwrap();
     stream.set_read_timeout(Some(PATIENCE)).unwrap();
-    stream.write_all(&[b'V', b'B', b'U', b'S', version, 0, 0xff, 0xff]).unwrap();
+    stream
+        .write_all(&[b'V', b'B', b'U', b'S', version, 0, 0xff, 0xff])
+        .unwrap();
     stream
 }
 
@@ -71,7 +73,10 @@ fn a_listener_of_another_version_is_reported_with_both_versions(place: &Place) {
         }
     });
     // Neither waits for its deadline, since waiting cannot help.
-    for cause in [never_sent(caller.call(b"")), caller.client.wait_for_server(PATIENCE).unwrap_err()] {
+    for cause in [
+        never_sent(caller.call(b"")),
+        caller.client.wait_for_server(PATIENCE).unwrap_err(),
+    ] {
         assert_eq!(cause.kind(), ErrorKind::Protocol);
         assert_says(&cause, &BOTH_VERSIONS);
         assert_says(&cause, &[&place.address]);
@@ -100,9 +105,15 @@ fn shared_memory_peers_of_other_versions_refuse_each_other_and_harm_nothing(plac
         let directory = PathBuf::from(std::env::var("VERBUS_DIR").unwrap());
         let socket = || net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None).unwrap();
         let source = place.source("");
-        let paths = std::fs::read_dir(&directory).unwrap().map(|entry| entry.unwrap().path());
-        let path = paths.into_iter().find(|path| path.to_str().unwrap().contains("@pub.")).unwrap();
-        let (address, subscriber, mut answer) = (SocketAddrUnix::new(path).unwrap(), socket(), [0; 256]);
+        let paths = std::fs::read_dir(&directory)
+            .unwrap()
+            .map(|entry| entry.unwrap().path());
+        let path = paths
+            .into_iter()
+            .find(|path| path.to_str().unwrap().contains("@pub."))
+            .unwrap();
+        let (address, subscriber, mut answer) =
+            (SocketAddrUnix::new(path).unwrap(), socket(), [0; 256]);
         net::connect(&subscriber, &address).unwrap();
         net::send(&subscriber, &FUTURE_GREETING, SendFlags::empty()).unwrap();
         net::recv(&subscriber, &mut answer, RecvFlags::empty()).unwrap();
@@ -120,5 +131,7 @@ fn shared_memory_peers_of_other_versions_refuse_each_other_and_harm_nothing(plac
     };
     let directory = tempfile::tempdir().unwrap();
     let variable = format!("VERBUS_DIR={}", directory.path().display());
-    place.spawn_under(&["env", &variable], meet_strangers, "").finish();
+    place
+        .spawn_under(&["env", &variable], meet_strangers, "")
+        .finish();
 }

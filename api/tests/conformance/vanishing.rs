@@ -158,8 +158,14 @@ fn steps_of_the_wall_clock_drop_no_peer_and_move_no_deadline(place: &Place) {
     // Forwards, and then back past where it began.
     for (step, undo) in [("+1", "-1"), ("-1", "+1")] {
         let hasty = caller.request(b"", Instant::now() + Duration::from_secs(1));
-        let _step = Change::new(&format!("date -s '{step} hour'"), &format!("date -s '{undo} hour'"));
-        assert_eq!(outcome_unknown(caller.outcome(hasty)).kind(), ErrorKind::TimedOut);
+        let _step = Change::new(
+            &format!("date -s '{step} hour'"),
+            &format!("date -s '{undo} hour'"),
+        );
+        assert_eq!(
+            outcome_unknown(caller.outcome(hasty)).kind(),
+            ErrorKind::TimedOut
+        );
     }
     reply.send(b"in time").unwrap();
     assert_eq!(caller.outcome(patient).unwrap(), b"in time");

@@ -179,13 +179,6 @@ impl Client {
             };
             self.failure.clone_from(&verdict);
         }
-        // Waiting cannot help when the server is there and says no.
-        let is_final = |cause: &Error| {
-            matches!(
-                cause.kind(),
-                ErrorKind::UnknownService | ErrorKind::Refused | ErrorKind::Protocol
-            )
-        };
         if let Some(cause) = verdict
             .filter(is_final)
             .filter(|_| self.connections.is_empty())
@@ -233,4 +226,12 @@ impl Client {
     pub fn reactor(&self) -> &Reactor {
         &self.reactor
     }
+}
+
+/// Whether the server is there and says no, so that waiting cannot help.
+fn is_final(cause: &Error) -> bool {
+    matches!(
+        cause.kind(),
+        ErrorKind::UnknownService | ErrorKind::Refused | ErrorKind::Protocol
+    )
 }
