@@ -124,8 +124,14 @@ fn shared_memory_peers_of_other_versions_refuse_each_other_and_harm_nothing(plac
         let path = directory.join(format!("{name}@pub.{:016x}", 99));
         net::bind(&publisher, &SocketAddrUnix::new(&path).unwrap()).unwrap();
         net::listen(&publisher, 1).unwrap();
-        let (feed, connection) = (place.feed(""), net::accept(&publisher).unwrap());
-        net::send(&connection, &FUTURE_GREETING, SendFlags::empty()).unwrap();
+        let feed = place.feed("");
+        // Others connect too, only to see whether it lives.
+        let answer_a_greeting = || {
+            let connection = net::accept(&publisher).unwrap();
+            let (len, _) = net::recv(&connection, &mut answer, RecvFlags::empty()).unwrap();
+            (len > 0).then(|| net::send(&connection, &FUTURE_GREETING, SendFlags::empty()).unwrap())
+        };
+        std::iter::repeat_with(answer_a_greeting).flatten().next();
         assert_says(&feed.node.take_warning(ErrorKind::Protocol), &BOTH_VERSIONS);
         assert!(path.exists());
     };
