@@ -7,7 +7,9 @@ mod record;
 mod replay;
 mod request;
 mod serve;
+mod stats;
 mod subscribe;
+mod top;
 
 use crate::status::Outcome;
 
@@ -22,6 +24,8 @@ pub enum Command {
     Bridge(bridge::Args),
     Bench(bench::Args),
     Doctor(crate::doctor::Args),
+    Stats(stats::Args),
+    Top(top::Args),
 }
 
 impl Command {
@@ -36,6 +40,8 @@ impl Command {
             Self::Bridge(args) => bridge::run(args),
             Self::Bench(args) => bench::run(args),
             Self::Doctor(args) => crate::doctor::run(args),
+            Self::Stats(args) => stats::run(args),
+            Self::Top(args) => top::run(args),
         }
     }
 }
