@@ -14,7 +14,8 @@ use crate::{Codec, Result, SendError, StreamId};
 /// Sends the messages of one topic.
 ///
 /// With `?slow=block` a subscriber that falls a ring behind holds it back, and sends return
-/// [`SendError::BackPressured`]. With `?slow=drop` they never do, and that subscriber gets a gap.
+/// [`SendError::BackPressured`]. With `?slow=drop` no subscriber does, and a slow one gets a gap.
+/// On a multicast group the wire itself can still hold a publisher back.
 ///
 /// A subscriber normally starts at the next message. So that one which is already running misses
 /// nothing, a new stream keeps its start for `?grace=` (200 ms on shared memory, else 500 ms), even

@@ -34,23 +34,37 @@ impl Claim {
     }
 }
 
-/// Copies up to a line in two overlapping moves, where a call to `memcpy` would cost as much as
-/// the rest of a send.
+/// Copies up to 56 bytes in two overlapping runs of words. A call to `memcpy` would cost as much
+/// as the rest of a send. So would a wider load: the caller has often only just stored the words,
+/// and a load that spans two stores waits for every store before them, the ring's misses included.
 #[inline(always)]
 pub(super) fn copy_small(to: &mut [u8], from: &[u8]) {
+    #[derive(Clone, Copy)]
+    #[repr(C, packed)]
+    struct Unaligned(u64);
+
     #[inline(always)]
-    fn both_ends<const N: usize>(to: &mut [u8], from: &[u8]) {
-        let last = from.len() - N;
-        to[..N].copy_from_slice(&from[..N]);
-        to[last..][..N].copy_from_slice(&from[last..][..N]);
+    fn both_ends<const WORDS: usize>(to: &mut [u8], from: &[u8]) {
+        for start in [0, from.len() - 8 * WORDS] {
+            for at in (0..WORDS).map(|word| start + 8 * word) {
+                let word = Unaligned(u64::from_ne_bytes(
+                    from[at..][..8].try_into().expect("8 bytes"),
+                ));
+                // SAFETY: the slice has these 8 bytes. Volatile, or the words would be merged.
+                unsafe {
+                    to[at..][..8]
+                        .as_mut_ptr()
+                        .cast::<Unaligned>()
+                        .write_volatile(word)
+                };
+            }
+        }
     }
     match from.len() {
-        33.. => both_ends::<32>(to, from),
-        16.. => both_ends::<16>(to, from),
-        8.. => both_ends::<8>(to, from),
-        4.. => both_ends::<4>(to, from),
-        2.. => both_ends::<2>(to, from),
-        1 => both_ends::<1>(to, from),
-        0 => {}
+        49.. => both_ends::<4>(to, from),
+        33.. => both_ends::<3>(to, from),
+        16.. => both_ends::<2>(to, from),
+        8.. => both_ends::<1>(to, from),
+        _ => to.copy_from_slice(from),
     }
 }

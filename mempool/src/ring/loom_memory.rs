@@ -75,7 +75,9 @@ impl Memory {
         &self.words[position as usize / 8 % self.words.len()].value
     }
 
-    pub(super) fn prefetch_for_writing(&self, _: u64) {}
+    pub(super) fn view(&self) -> View<'_> {
+        View(self)
+    }
 
     pub(super) unsafe fn in_ring(&self, position: u64, len: usize) -> Bytes {
         let staging = Vec::leak(vec![0; len]);
@@ -93,6 +95,31 @@ impl Memory {
     pub(super) fn in_topics(&self, _: usize, _: usize) -> Option<Bytes> {
         None
     }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct View<'a>(&'a Memory);
+
+impl<'a> View<'a> {
+    pub(super) fn at(self, position: u64) -> Place<'a> {
+        Place(self.0, position)
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Place<'a>(&'a Memory, u64);
+
+impl<'a> Place<'a> {
+    pub(super) fn header(self) -> &'a AtomicU64 {
+        self.0.word(self.1)
+    }
+
+    pub(super) unsafe fn body(self, len: usize) -> Bytes {
+        // SAFETY: the model's ranges wrap, so any length is fine.
+        unsafe { self.0.in_ring(self.1 + 8, len) }
+    }
+
+    pub(super) fn prefetch_for_writing(self, _: usize) {}
 }
 
 /// A range of whole words, seen through a private copy.

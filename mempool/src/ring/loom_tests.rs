@@ -28,13 +28,22 @@ fn decoy(sequence: u64) -> [u8; 8] {
 
 fn send(writer: &mut Writer, words: usize) -> bool {
     let word = decoy(writer.sequence());
-    writer.write(Kind::MESSAGE, 0, 8 * words, |body| {
-        body.copy_from_slice(&word.repeat(words))
-    })
+    let body = word.repeat(words);
+    writer.write_small(Kind::MESSAGE, 0, &[], &body)
+        || writer.write(Kind::MESSAGE, 0, body.len(), |to| to.copy_from_slice(&body))
 }
 
 /// Reads once, checks what it gets, and moves `next` on.
 fn receive(reader: &mut Reader, next: &mut u64) -> bool {
+    let mut run = reader.run(next);
+    if let Some(found) = run.peek() {
+        let word = decoy(run.pass(&found));
+        assert!(found.bytes.chunks(8).all(|got| got == word), "stale");
+        drop(run);
+        reader.publish(*next);
+        return true;
+    }
+    drop(run);
     let Read::Record(record) = reader.read().unwrap() else {
         return false;
     };

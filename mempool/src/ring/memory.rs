@@ -1,6 +1,7 @@
 //! The mappings behind a ring. All of the ring's unsafe code that touches memory is here.
 
 use std::io;
+use std::marker::PhantomData;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
@@ -242,16 +243,9 @@ impl Memory {
         }
     }
 
-    /// Starts taking the line at `position` from the readers that cached it on the last lap.
     #[inline(always)]
-    pub(super) fn prefetch_for_writing(&self, position: u64) {
-        let _line = self.word(position).as_ptr();
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a hint, which changes nothing that a program can see. The intrinsic would emit
-        // a read prefetch unless the whole build were for a newer processor.
-        unsafe {
-            std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, preserves_flags, readonly));
-        }
+    pub(super) fn view(&self) -> View<'_> {
+        View(self.ring, self.geometry.ring - 8, PhantomData)
     }
 
     /// `len` bytes of the ring from `position`.
@@ -294,6 +288,54 @@ impl Memory {
 
 fn data_len(geometry: &Geometry) -> usize {
     GRAIN + geometry.topics + geometry.arena + geometry.ring
+}
+
+/// The ring's address and size, copied out so that a loop can keep them in registers.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct View<'a>(NonNull<u8>, usize, PhantomData<&'a Memory>);
+
+impl<'a> View<'a> {
+    /// The record at `position`, rounded down to a word.
+    #[inline(always)]
+    pub(super) fn at(self, position: u64) -> Place<'a> {
+        // SAFETY: masked into the first copy of the ring.
+        Place(
+            unsafe { self.0.add(position as usize & self.1) },
+            PhantomData,
+        )
+    }
+}
+
+/// Where a record starts. A whole ring's worth of bytes is mapped after it.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Place<'a>(NonNull<u8>, PhantomData<&'a Memory>);
+
+impl<'a> Place<'a> {
+    /// Readers may only load it, relaxed.
+    #[inline(always)]
+    pub(super) fn header(self) -> &'a AtomicU64 {
+        // SAFETY: aligned and inside the mapping, which outlives `'a`.
+        unsafe { self.0.cast().as_ref() }
+    }
+
+    /// # Safety
+    /// `len` is at most half the ring.
+    #[inline(always)]
+    pub(super) unsafe fn body(self, len: usize) -> Bytes {
+        // SAFETY: inside the ring or its second copy.
+        Bytes(unsafe { self.0.as_ptr().add(8) }, len)
+    }
+
+    /// Starts taking a later line from the readers that cached it on the last lap.
+    #[inline(always)]
+    pub(super) fn prefetch_for_writing(self, _ahead: usize) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a hint, which changes nothing that a program can see. The intrinsic would emit
+        // a read prefetch unless the whole build were for a newer processor.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) self.0.as_ptr().wrapping_add(_ahead), options(nostack, preserves_flags, readonly));
+        }
+    }
 }
 
 /// A range of a [`Memory`] that starts on a word. Every method needs that memory to be alive.

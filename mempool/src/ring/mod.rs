@@ -24,5 +24,5 @@ mod writer;
 pub use claim::Claim;
 pub use layout::{Geometry, LAYOUT_VERSION, READERS_MAX};
 pub use memory::Memory;
-pub use reader::{Read, Reader};
+pub use reader::{Found, Read, Reader, Run};
 pub use writer::Writer;

@@ -3,12 +3,12 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::compiler_fence;
 
-use verbus_proto::record::{Header, Kind, Malformed, Record};
+use verbus_proto::record::{BODY_LEN_MAX, Header, Kind, Malformed, Record};
 
 use super::layout::{
     Control, DESCRIPTOR_LEN, LAP_BITS, LINE, MORE, READERS_MAX, Shared, line_up, span,
 };
-use super::memory::{Bytes, Memory, fence};
+use super::memory::{Bytes, Memory, View, fence};
 
 /// What [`Reader::read`] found.
 #[derive(Debug, PartialEq, Eq)]
@@ -98,35 +98,21 @@ impl Reader {
         self.peek().is_some() || (self.memory.geometry().lossy && self.is_overtaken())
     }
 
-    /// Hands ordinary messages to `take`, as topic id and body, until it returns false or the next
-    /// record needs [`Reader::read`]. The one that `take` turns down stays unread.
+    /// The quick way through ordinary messages. `sequence` numbers the first, and is moved along.
     #[inline(always)]
-    pub fn read_messages(&mut self, mut take: impl FnMut(u32, &[u8]) -> bool) {
-        let (mut position, geometry) = (self.position, *self.memory.geometry());
-        while position < self.publish_at {
-            let header = Header(self.memory.word(position).load(Relaxed));
-            let expected = Header::new(Kind::MESSAGE, 0, 0).0 | geometry.lap(position);
-            if header.0 & (0xff << 24) & !MORE != expected
-                || header.body_len() >= self.quick_len_end
-            {
-                break;
-            }
-            // As in `peek`.
-            fence(Acquire);
-            // SAFETY: as in `read`.
-            let body = unsafe {
-                self.memory
-                    .in_ring(position + 8, header.body_len())
-                    .borrow()
-            };
-            let next = after(position, header);
-            // Moved first, so that a message whose handler panics is not delivered again.
-            self.position = next;
-            if !take(header.tag(), body) {
-                self.position = position;
-                break;
-            }
-            position = next;
+    pub fn run<'a>(&'a mut self, sequence: &'a mut u64) -> Run<'a> {
+        let (position, geometry) = (self.position, self.memory.geometry());
+        Run {
+            ring: self.memory.view(),
+            position,
+            sequence: *sequence,
+            end: self
+                .publish_at
+                .min((position | (geometry.ring as u64 - 1)) + 1),
+            empty_message: (Header::new(Kind::MESSAGE, 0, 0).0 | geometry.lap(position)) as u32,
+            len_end: self.quick_len_end.min(BODY_LEN_MAX) as u32,
+            line_len_end: self.quick_len_end.min(LINE as usize - 7) as u32,
+            homes: (&mut self.position, sequence),
         }
     }
 
@@ -278,16 +264,83 @@ impl Reader {
 /// Where the record after this one starts.
 #[inline(always)]
 fn after(position: u64, header: Header) -> u64 {
-    // A branch, not arithmetic: the next line's address must not wait for this line's contents,
-    // or cache misses queue up one behind another.
-    if header.0 & MORE == 0 && position % LINE + span(header) <= LINE {
-        return line_up(position + 1);
-    }
-    compiler_fence(SeqCst);
     let end = position + span(header);
     if header.0 & MORE == 0 {
         line_up(end)
     } else {
         end
+    }
+}
+
+/// Reads messages in place, with its state in registers, up to the first record that needs
+/// [`Reader::read`]. The reader moves on when this is dropped, even by a handler's panic.
+#[derive(Debug)]
+pub struct Run<'a> {
+    ring: View<'a>,
+    position: u64,
+    sequence: u64,
+    /// Where the lap changes, or the cursor is due to be published.
+    end: u64,
+    /// The low half of an empty message's header on this lap.
+    empty_message: u32,
+    /// One more than the longest body that may be read here, and than the longest in one line.
+    len_end: u32,
+    line_len_end: u32,
+    homes: (&'a mut u64, &'a mut u64),
+}
+
+/// A message that a [`Run`] has found and not yet passed.
+#[derive(Debug)]
+pub struct Found<'a> {
+    /// Its topic's id.
+    pub topic: u32,
+    /// Its payload.
+    pub bytes: &'a [u8],
+    next: u64,
+}
+
+impl<'a> Run<'a> {
+    /// The next message, if that is what comes next.
+    #[inline(always)]
+    pub fn peek(&self) -> Option<Found<'a>> {
+        if self.position >= self.end {
+            return None;
+        }
+        let place = self.ring.at(self.position);
+        let header = Header(place.header().load(Relaxed));
+        // The length, if every other bit is as expected, and otherwise something larger.
+        let mut len = header.0 as u32 ^ self.empty_message;
+        // A branch, not arithmetic: the next line's address must not wait for this line's
+        // contents, or cache misses queue up one behind another.
+        let next = if len < self.line_len_end && self.position.is_multiple_of(LINE) {
+            self.position + LINE
+        } else {
+            len &= !MORE as u32;
+            (len < self.len_end).then(|| after(self.position, header))?
+        };
+        // As in `Reader::peek`.
+        fence(Acquire);
+        // SAFETY: as in `Reader::read`. The reader is borrowed for `'a`, so it publishes nothing.
+        let bytes = unsafe { place.body(len as usize).borrow() };
+        Some(Found {
+            topic: header.tag(),
+            bytes,
+            next,
+        })
+    }
+
+    /// Moves past the message that [`Run::peek`] found, and returns its number.
+    #[inline(always)]
+    pub fn pass(&mut self, found: &Found<'a>) -> u64 {
+        let sequence = self.sequence;
+        (self.position, self.sequence) = (found.next, sequence.wrapping_add(1));
+        sequence
+    }
+}
+
+impl Drop for Run<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        (*self.homes.0, *self.homes.1) = (self.position, self.sequence);
     }
 }

@@ -29,16 +29,17 @@ fn random_traffic(seed: u64, lossy: bool) -> u64 {
     // Both lap tags, so that stale payload would pass for a header.
     let filler = |sequence: u64| [0x41, 0x81, 0x42][sequence as usize % 3];
     let mut read = |reader: &mut Reader, next: &mut u64, lens: &[usize]| {
-        let first = *next;
-        reader.read_messages(|tag, body| {
+        let (count, mut run) = (*next % 3, reader.run(next));
+        for _ in 0..count {
+            let Some(found) = run.peek() else { break };
+            let sequence = run.pass(&found);
+            assert_eq!(found.topic, sequence as u32);
             assert!(
-                tag == *next as u32 && body == vec![filler(*next); lens[*next as usize]],
+                found.bytes == vec![filler(sequence); lens[sequence as usize]],
                 "seed {seed}"
             );
-            let takes = *next < first + first % 3;
-            *next += u64::from(takes);
-            takes
-        });
+        }
+        drop(run);
         match reader.read().unwrap() {
             Read::Record(record) if record.kind == Kind::POSITION => {
                 let position = u64::from_le_bytes(record.body.try_into().unwrap());

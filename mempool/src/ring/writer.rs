@@ -14,7 +14,7 @@ use super::memory::{Memory, fence};
 const SMALL_LEN_MAX: usize = LINE as usize - 8;
 
 /// How far ahead the writer asks for lines, so that its stores find them in its cache.
-const PREFETCH: u64 = 16 * LINE;
+const PREFETCH: usize = 16 * LINE as usize;
 
 /// The frame that a batch is filling.
 #[derive(Debug, Clone, Copy)]
@@ -34,6 +34,10 @@ pub struct Writer {
     position: u64,
     /// Records that end by here need no look at the readers.
     limit: u64,
+    /// The lap bits of all those records.
+    lap: u64,
+    /// Up to the limit there is no batch to join and no line head to clear.
+    is_plain: bool,
     /// Line heads before here may hold last lap's payload instead of a header.
     dirty_until: u64,
     sequence: u64,
@@ -59,6 +63,8 @@ impl Writer {
             memory,
             position: 0,
             limit: 0,
+            lap: 0,
+            is_plain: false,
             dirty_until: 0,
             sequence,
             batching: false,
@@ -107,17 +113,30 @@ impl Writer {
         if len > SMALL_LEN_MAX || start + LINE > self.limit {
             return false;
         }
+        let (place, header) = (
+            self.memory.view().at(start),
+            Header::new(kind, tag, len).0 | self.lap,
+        );
         // SAFETY: within a line, and before the limit, so no borrowing reader is there.
         let body = unsafe {
-            let body = self.memory.in_ring(start + 8, len);
+            let body = place.body(len);
             let (first, second) = body.borrow_mut().split_at_mut(head.len());
             first.copy_from_slice(head);
             copy_small(second, tail);
             body
         };
         body.written();
-        self.memory.prefetch_for_writing(start + PREFETCH);
-        self.commit_in_ring(kind, tag, len);
+        place.prefetch_for_writing(PREFETCH);
+        if self.is_plain {
+            // Release pairs with the fence in `Reader::peek`.
+            place.header().store(header, Release);
+            self.position = start + LINE;
+        } else if self.batching {
+            self.add_to_frame(header, start + footprint(len) as u64);
+        } else {
+            self.publish(start, header, start + LINE);
+        }
+        self.count(kind);
         true
     }
 
@@ -137,6 +156,7 @@ impl Writer {
         let end = self.position + footprint(len) as u64;
         // Noted now, because even an abandoned claim may have been written to.
         if len > SMALL_LEN_MAX || self.batching {
+            self.is_plain = false;
             self.dirty_until = self
                 .dirty_until
                 .max(end + self.memory.geometry().ring as u64);
@@ -163,7 +183,10 @@ impl Writer {
         };
         self.arena.free_until(free_from);
         let room = free_from + geometry.ring as u64 - SLACK;
-        self.limit = room.min(self.position + geometry.step());
+        let lap_end = (self.position + 1).next_multiple_of(geometry.ring as u64);
+        self.limit = room.min(self.position + geometry.step()).min(lap_end);
+        self.lap = geometry.lap(self.position);
+        self.is_plain = !self.batching && self.position >= self.dirty_until;
         if self.position + needed > room {
             return None;
         }
@@ -296,7 +319,7 @@ impl Writer {
     /// While on, records share frames, and readers see them only after [`Writer::flush`].
     pub fn set_batching(&mut self, on: bool) {
         self.flush();
-        self.batching = on;
+        (self.batching, self.is_plain) = (on, false);
     }
 
     /// Publishes what a batch has written.

@@ -27,7 +27,7 @@ use crate::wakeup::Wakeup;
 const ARRIVALS_MAX: usize = 256;
 
 /// Bounds a poll of a stream that has much to read and nothing wanted.
-const STEPS_MAX: usize = 256;
+const STEPS_MAX: usize = 64;
 
 /// One publisher's ring.
 struct Source {
@@ -152,41 +152,44 @@ impl Source {
         loop {
             if let Some(reader) = &mut self.reader {
                 let (Inbound { bindings, next, .. }, id) = (&mut self.inbound, self.id);
-                let (before, mut sequence, mut bytes_read) = (items, *next, 0);
-                reader.read_messages(
-                    #[inline(always)]
-                    |tag, bytes| {
-                        let topic = bindings.wanted(tag);
-                        if items == limit || (topic.is_none() && !bindings.knows(tag)) {
-                            return false;
-                        }
-                        *next = sequence.wrapping_add(1);
-                        if let Some(topic) = topic {
-                            (items, bytes_read) = (items + 1, bytes_read + bytes.len());
-                            deliver(
-                                id,
-                                Delivery::Message {
-                                    topic,
-                                    sequence,
-                                    bytes,
-                                },
-                            );
-                        }
-                        sequence = sequence.wrapping_add(1);
-                        true
-                    },
-                );
-                if items > before {
+                let (first, mut left, mut bytes_read) = (*next, limit - items, 0);
+                let mut run = reader.run(next);
+                while left > 0
+                    && let Some(found) = run.peek()
+                {
+                    if let Some(topic) = bindings.wanted(found.topic) {
+                        let (sequence, bytes) = (run.pass(&found), found.bytes);
+                        (left, bytes_read) = (left - 1, bytes_read + bytes.len());
+                        deliver(
+                            id,
+                            Delivery::Message {
+                                topic,
+                                sequence,
+                                bytes,
+                            },
+                        );
+                    } else if bindings.knows(found.topic) {
+                        run.pass(&found);
+                    } else {
+                        break;
+                    }
+                }
+                drop(run);
+                if limit - left > items {
                     self.presence
                         .row()
-                        .count_received(items - before, bytes_read);
+                        .count_received(limit - left - items, bytes_read);
+                    items = limit - left;
                 }
-                let is_dry = items < limit && !reader.is_ready();
-                if (is_dry || reader.must_publish()) && reader.publish(sequence) {
+                let is_dry = left > 0 && !reader.is_ready();
+                if (is_dry || reader.must_publish()) && reader.publish(*next) {
                     self.writer.wake();
                 }
                 if is_dry && !self.gone.get() {
                     return items;
+                } else if *next != first && passed_over < STEPS_MAX {
+                    passed_over += 1;
+                    continue;
                 }
             }
             if items == limit || passed_over == STEPS_MAX || !self.is_ready() {
