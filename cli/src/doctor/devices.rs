@@ -51,7 +51,7 @@ fn abilities(device: &Device) -> Finding {
     let has = |it| if it { "yes" } else { "no" };
     let multicast = match groups_max {
         0 => "no".into(),
-        _ => format!("{groups_max} groups, {group_members_max} subscribing nodes each"),
+        _ => format!("{groups_max} groups, {group_members_max} subscribers in each"),
     };
     let (xrc, datagrams) = (has(device.xrc), has(device.datagrams));
     Finding::ok(

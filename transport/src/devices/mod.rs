@@ -37,7 +37,7 @@ pub struct Device {
     pub datagrams: bool,
     /// How many multicast groups it can be in. `rdma+mc://` needs at least one.
     pub groups_max: u32,
-    /// How many nodes on this host can subscribe to one group through it.
+    /// How many subscribers on this host can be in one group through it.
     pub group_members_max: u32,
     /// Its ports.
     pub ports: Vec<Port>,

@@ -356,7 +356,7 @@ fn the_attachment_limit_is_reported_and_a_freed_place_is_taken() {
     let mut members: Vec<_> = (0..limit).map(|_| join()).collect();
     members.iter_mut().for_each(|member| drop(joined(member)));
     let mut extra = join();
-    let words = format!("{limit} subscribing nodes");
+    let words = format!("{limit} subscribers in each");
     assert_says(Some(left(&mut extra)), ErrorKind::Exhausted, &words);
     members.pop();
     joined(&mut extra);
