@@ -53,6 +53,8 @@ fn a_subscriber_is_frozen_killed_and_back_more_often_than_there_are_slots(place:
     let (options, kills) = match place.fabric {
         // So few receives make 8 seats.
         Fabric::Rc => ("receives=64", 10),
+        // It has no slots, and each death takes the liveness time to show.
+        Fabric::Udp => (place.watchful(), 2),
         _ => (place.watchful(), place.scale(70, 2)),
     };
     let (mut source, steady) = (place.source(options), place.reader(place.watchful()));
@@ -110,15 +112,21 @@ fn a_publisher_is_released_when_the_subscriber_that_blocks_it_dies(place: &Place
 fn a_killed_publisher_is_reported_and_its_successor_is_heard_from_its_start(place: &Place) {
     let mut feed = place.feed(place.watchful());
     drop(place.spawn(publish_and_hold, "").expect("sent"));
+    if place.fabric.is_group() {
+        // Or the two streams would be read by turns.
+        feed.read_to(100);
+    }
     // It waits for nobody, and its numbers are ones that the subscriber has seen.
     let mut successor = place.source("");
     successor.send(30, 64);
-    feed.read_until(|heard| heard.lens.len() == 130);
+    feed.read_until(|heard| heard.lens.len() == 130 && heard.stops == 1);
     successor.close();
-    assert_eq!(
-        feed.read_stops(2),
-        [Messages(0..100), Interrupted, Messages(0..30), End]
-    );
+    let mut expected = [Messages(0..100), Interrupted, Messages(0..30), End];
+    if place.fabric.is_group() {
+        // A group may have many publishers, so a new one does not wait for an old one to be missed.
+        expected.swap(1, 2);
+    }
+    assert_eq!(feed.read_stops(2), expected);
     let killed = feed.heard.story[0].0;
     assert_eq!(take_restart(&feed), [killed, successor.publisher.stream()]);
     let (peer, cause) = feed.node.take_departure();

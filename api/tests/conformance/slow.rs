@@ -1,6 +1,6 @@
 //! Subscribers that do not keep up, under both policies.
 
-use verbus::{Event, Peer, Role, SendError};
+use verbus::{Event, Peer, Role};
 
 use crate::harness::Seen::{End, Gap, Messages};
 use crate::harness::*;
@@ -101,7 +101,9 @@ fn a_subscriber_that_is_overtaken_again_and_again_accounts_for_every_message(pla
                 feed.subscriber.poll(64, |item| {
                     // The publisher laps a message while it is borrowed, and then it is checked.
                     if feed.heard.lens.len() % 50 == 49 && feed.heard.story.len() < 100 {
-                        std::thread::sleep(MOMENT);
+                        // A group's publisher goes no faster than its wire, so a lap takes longer.
+                        let is_yet_to_lap = place.fabric.is_group() && feed.heard.lost == 0;
+                        std::thread::sleep(MOMENT * if is_yet_to_lap { 100 } else { 1 });
                     }
                     feed.heard.note(item);
                 });
@@ -114,7 +116,7 @@ fn a_subscriber_that_is_overtaken_again_and_again_accounts_for_every_message(pla
     for round in 0..place.scale(20_000, 1500) {
         let _batch = (round % 3 == 0).then(|| source.publisher.batch());
         for len in &lens[..1 + round % lens.len()] {
-            assert_ne!(source.try_send(*len), Err(SendError::BackPressured));
+            source.send_unheld(place, *len);
         }
     }
     source.close();
@@ -129,7 +131,7 @@ fn a_dropping_publishers_memory_stays_bounded(place: &Place) {
         let (mut source, _paused) = place.pair("slow=drop");
         let mut flood = |rounds| {
             for len in [100, 5000, 50_000, 400_000].repeat(rounds) {
-                source.try_send(len).unwrap();
+                source.send_unheld(place, len);
             }
             resident_bytes()
         };

@@ -60,7 +60,8 @@ fn a_running_subscriber_misses_nothing_of_a_publisher_that_does_not_wait(place: 
 fn a_late_subscriber_starts_at_the_next_message(place: &Place) {
     let mut source = place.source("grace=0&ring=64KiB");
     // With nobody there, nothing holds it back.
-    (0..200).for_each(|_| source.try_send(1000).unwrap());
+    (0..200).for_each(|_| source.send_unheld(place, 1000));
+    source.node.flush(PATIENCE).unwrap();
     let mut feed = place.feed("");
     source.await_subscribers(1);
     source.send(5, 16);

@@ -167,6 +167,10 @@ fn thousands_of_topics_keep_their_names_for_early_and_late_subscribers(place: &P
         publisher.send_timeout(topic.as_bytes(), PATIENCE).unwrap();
         publishers.push(publisher);
     }
+    if place.fabric.is_group() {
+        // A newcomer starts from what is on the wire, which may lag behind what was accepted.
+        source.node.flush(PATIENCE).unwrap();
+    }
     let late = subscribe();
     source.await_subscribers(2);
     for (publisher, topic) in publishers.iter_mut().zip(&topics).rev() {

@@ -152,7 +152,11 @@ fn an_idle_stream_costs_no_cpu_before_during_or_after_a_connection(place: &Place
         repeat_until("the hang-up", || {
             feed.subscriber.wait(MOMENT);
             feed.poll();
-            feed.node.stats().iter().all(|stats| stats.peer.is_none())
+            // A group has a row of its own, which stays.
+            feed.node
+                .stats()
+                .iter()
+                .all(|stats| stats.peer.as_ref().is_none_or(|peer| peer.stream.is_none()))
         });
         await_quiet(place, &feed.subscriber);
     });

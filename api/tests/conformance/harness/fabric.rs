@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU16, Ordering};
 
 use serde::{Deserialize, Serialize};
 use verbus::{Context, NodeOptions};
+use verbus_lab::namespaces;
 
 use super::WatchedNode;
 
@@ -25,7 +26,7 @@ macro_rules! conformance {
         }
     )+)+};
 
-    (@set every $test:ident) => { conformance!(@set unicast $test); };
+    (@set every $test:ident) => { conformance!(@set [Shm Tcp Rc Xrc Ud LossyUd Udp Group] $test); };
     (@set unicast $test:ident) => { conformance!(@set [Shm Tcp Rc Xrc Ud LossyUd] $test); };
     (@set network $test:ident) => { conformance!(@set [Tcp Rc Xrc Ud LossyUd] $test); };
     (@set with_fallback $test:ident) => { conformance!(@set [Shm Tcp Rc Xrc Fallback Ud LossyUd] $test); };
@@ -35,6 +36,8 @@ macro_rules! conformance {
     // The lab picks its tests, and those to run under the XRC stand-in, by these names.
     (@on Shm $test:ident) => { conformance!(@test shm Shm $test); };
     (@on Tcp $test:ident) => { conformance!(@test tcp Tcp $test); };
+    (@on Udp $test:ident) => { conformance!(@test udp Udp $test); };
+    (@on Group $test:ident) => { conformance!(@lab lab_mc Group $test); };
     (@on Rc $test:ident) => { conformance!(@lab lab_rc Rc $test); };
     (@on Xrc $test:ident) => { conformance!(@lab lab_xrc Xrc $test); };
     (@on Fallback $test:ident) => { conformance!(@lab lab_without_xrc Fallback $test); };
@@ -67,6 +70,10 @@ pub enum Fabric {
     Ud,
     /// Across a wire that drops 5 % of the packets each way.
     LossyUd,
+    /// In a private network that drops 2 % of the packets.
+    Udp,
+    /// RDMA multicast.
+    Group,
 }
 
 impl Fabric {
@@ -79,6 +86,9 @@ impl Fabric {
             Self::Xrc => ("rdma+xrc", ""),
             Self::Fallback => ("rdma+xrc", "fallback=rc"),
             Self::Ud | Self::LossyUd => ("rdma+ud", ""),
+            // The policy that the other fabrics have by default.
+            Self::Udp => ("udp", "slow=block"),
+            Self::Group => ("rdma+mc", "slow=block"),
         }
     }
 
@@ -87,12 +97,17 @@ impl Fabric {
             // A loopback address of this process's own, so that its ports are its own too.
             Self::Shm | Self::Tcp => Ipv4Addr::from(0x7f40_0000 + std::process::id()).into(),
             Self::LossyUd => verbus_lab::FAR,
+            Self::Udp | Self::Group => Ipv4Addr::new(239, 1, 1, 1).into(),
             _ => verbus_lab::IP,
         }
     }
 
     pub fn is_emulated(self) -> bool {
-        !matches!(self, Self::Shm | Self::Tcp)
+        !matches!(self, Self::Shm | Self::Tcp | Self::Udp)
+    }
+
+    pub fn is_group(self) -> bool {
+        matches!(self, Self::Udp | Self::Group)
     }
 }
 
@@ -101,7 +116,14 @@ pub fn run(fabric: Fabric, path: &str, test: fn(&Place)) {
     super::child::play_part_if_child();
     let (_crate, name) = path.split_once("::").expect("a module path");
     let _loss = (fabric == Fabric::LossyUd).then(|| verbus_lab::Change::wire_loss(5.0));
-    test(&Place::new(fabric, fabric.host(), name));
+    let place = Place::new(fabric, fabric.host(), name);
+    if fabric == Fabric::Udp {
+        return namespaces::in_private_network(|| {
+            namespaces::lose(2, "lo");
+            test(&place);
+        });
+    }
+    test(&place);
 }
 
 /// An address that only one test uses.
@@ -158,7 +180,14 @@ impl Place {
     /// The address with `options`, such as `slow=drop&ring=64KiB`.
     pub fn with(&self, options: &str) -> String {
         let (_, shared) = self.fabric.scheme_and_options();
-        format!("{}?{shared}&{options}", self.address)
+        // On a group it is not the ring that bounds how far a subscriber can fall behind.
+        let is_small = self.fabric.is_group() && options.contains("ring=64KiB");
+        let small = if is_small {
+            "history=64KiB&window=32&"
+        } else {
+            ""
+        };
+        format!("{}?{shared}&{small}{options}", self.address)
     }
 
     #[track_caller]

@@ -69,6 +69,16 @@ impl Source {
             .inspect(|()| self.next += 1)
     }
 
+    /// Sends a message that no subscriber may hold back. A group's pace and wire still may.
+    #[track_caller]
+    pub fn send_unheld(&mut self, place: &Place, len: usize) {
+        if place.fabric.is_group() {
+            self.send(1, len);
+        } else {
+            self.try_send(len).unwrap();
+        }
+    }
+
     /// Sends `count` messages of `len` bytes, waiting for room.
     #[track_caller]
     pub fn send(&mut self, count: u64, len: usize) {
