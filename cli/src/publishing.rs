@@ -10,7 +10,7 @@ use crate::session::Session;
 use crate::status::{Failure, Result};
 
 /// How often a wait that Ctrl-C cannot end looks up.
-const LOOK_UP: Duration = Duration::from_millis(100);
+pub const LOOK_UP: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args, Debug, Clone, Default)]
 pub struct Audience {

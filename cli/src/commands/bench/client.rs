@@ -1,45 +1,60 @@
 //! The client: it proposes the plan, measures and reports.
 
 use super::idle::Idle;
-use super::latency::{self, Requests, Streams};
-use super::meeting::{self, ALL_TOPICS, ECHO_NAME};
+use super::latency;
+use super::meeting::{self, ECHO_NAME};
 use super::payload::with_size;
-use super::plan::{Kind, Plan, SEAT, Seat};
+use super::plan::{Plan, Seat};
 use super::rate;
 use super::report::{Report, RoundTrips};
+use super::wire::{Requests, Streams};
+use crate::notice::notice;
 use crate::session::Session;
 use crate::status::Result;
 
-pub fn run(session: &Session, address: &str, plan: Plan) -> Result<Report> {
+pub fn run(session: &mut Session, address: &str, plan: Plan) -> Result<Report> {
     plan.check_fits(&session.node)?;
-    let sends_pings = plan.kind == Kind::Latency && !plan.uses_requests;
-    let outbound = meeting::propose(session, address, plan, sends_pings)?;
-    let mut inbound = session.node.subscriber(ALL_TOPICS)?;
-    let server = meeting::first_message(session, &mut inbound, SEAT, "the server")?;
-    let report = Report::new(address, plan, &Seat::here(), &server);
+    let met = meeting::propose(session, address, plan)?;
+    let report = Report::new(address, plan, &Seat::here(), &met.server);
     let idle = Idle::new(session, address);
+    let announce = || {
+        notice!(
+            "measuring for {:?}, after {:?} of warm-up",
+            plan.time,
+            plan.warmup
+        )
+    };
 
-    let measured = if plan.uses_requests {
-        drop(inbound);
-        let client = &mut session.node.client(ECHO_NAME)?;
-        let measured = with_size!(size = plan.size => {
-            let request = vec![0; plan.size];
-            latency::measure(Requests { client, request, size }, idle, plan)?
-        });
-        // The figures stand, whether or not the server hears that we are done.
-        let _ = client.call(&[0][..usize::from(plan.size == 0)], session.timeout);
-        measured
-    } else if let Some(mut outbound) = outbound.filter(|_| sends_pings) {
-        session.wait_for_subscribers(&outbound.pings, 1)?;
-        let (pings, pongs) = (&mut outbound.pings, &mut inbound);
-        let measured = with_size!(size = plan.size => {
-            latency::measure(Streams { pings, pongs, size }, idle, plan)?
-        });
-        let _ = outbound.node.close();
-        measured
-    } else {
-        let counted = with_size!(size = plan.size => rate::count(&mut inbound, idle, size)?);
-        return Ok(report.with_counts(counted.messages, counted.lost, counted.time));
+    let measured = match (met.inbound, met.outbound) {
+        (None, _) => {
+            let (client, request) = (&mut session.node.client(ECHO_NAME)?, vec![0; plan.size]);
+            // Connecting is no part of a round trip.
+            let first = client.call(&request, session.timeout);
+            first.map_err(|cause| idle.fail(cause))?;
+            announce();
+            let measured = with_size!(size = plan.size => {
+                latency::measure(Requests { client, request, size }, idle, plan)?
+            });
+            // The figures stand, whether or not the server hears that we are done.
+            let _ = client.call(&[0][..usize::from(plan.size == 0)], session.timeout);
+            measured
+        }
+        (Some(mut inbound), Some(mut outbound)) => {
+            session.wait_for_subscribers(&outbound.pings, 1)?;
+            announce();
+            let (pings, pongs) = (&mut outbound.pings, &mut inbound);
+            let measured = with_size!(size = plan.size => {
+                latency::measure(Streams { pings, pongs, size }, idle, plan)?
+            });
+            let _ = outbound.node.close();
+            measured
+        }
+        (Some(mut inbound), None) => {
+            let counted = with_size!(size = plan.size => {
+                rate::count(&mut inbound, idle, size, announce)?
+            });
+            return Ok(report.with_counts(counted.messages, counted.lost, counted.time));
+        }
     };
     Ok(Report {
         round_trips: Some(RoundTrips::of(&measured.round_trips)),

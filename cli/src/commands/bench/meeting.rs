@@ -3,24 +3,26 @@
 //! A ping-pong needs a second stream, from the client. On shared memory it has the name with
 //! `.back` added, and on a group the next port up. Elsewhere the client listens on a free port of
 //! the local address from which it reached the server, and says so in its plan. The plan goes as a
-//! request, or on a group as the first message of that second stream.
+//! request, or on a group as the first message of that second stream. The answer is the server's seat.
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use verbus::{Codec, Context, ErrorKind, Event, Item, Node, Publisher, Schema, Subscriber};
+use verbus::{Context, ErrorKind, Event, Item, Message, Node, Publisher, Server, Subscriber};
 
-use super::plan::{PLAN, Plan};
+use super::plan::{Kind, PLAN, Plan, SEAT, Seat};
 use crate::address::{self, with_option, with_place};
+use crate::publishing::LOOK_UP;
 use crate::session::Session;
 use crate::status::{Failure, Result};
 
-pub const PLAN_NAME: &str = "bench.plan";
+const PLAN_NAME: &str = "bench.plan";
 pub const ECHO_NAME: &str = "bench.echo";
-pub const SEAT_TOPIC: &str = "bench.seat";
+const SEAT_TOPIC: &str = "bench.seat";
 pub const WARMUP_TOPIC: &str = "bench.warmup";
 pub const DATA_TOPIC: &str = "bench.data";
 pub const ALL_TOPICS: &str = "bench.*";
+const READY_TOPIC: &str = "bench.ready";
 
 /// The most of an `shm://` address that leaves room for the suffix.
 const SHM_KEPT_LEN: usize = "shm://".len() + 43;
@@ -86,29 +88,27 @@ impl Drop for Outbound {
     }
 }
 
-/// Gives the server the plan. Returns the client's stream if that took one, or `needs_stream`.
-pub fn propose(
-    session: &Session,
-    address: &str,
-    mut plan: Plan,
-    needs_stream: bool,
-) -> Result<Option<Outbound>> {
-    let failed = |cause: &dyn std::fmt::Display| {
-        Failure::new(format!("{}: cannot start: {cause}", session.node.address()))
-    };
+/// What a client has once the server has taken its plan.
+pub struct Met {
+    pub server: Seat,
+    /// The server's stream, unless the plan is for requests.
+    pub inbound: Option<Subscriber>,
+    /// The client's stream, if the plan is for a ping-pong.
+    pub outbound: Option<Outbound>,
+}
+
+/// Gives the server the plan.
+pub fn propose(session: &mut Session, address: &str, plan: Plan) -> Result<Met> {
+    let sends_pings = plan.kind == Kind::Latency && !plan.uses_requests;
     if address::is_group(address) {
-        let outbound = Outbound::open(address, None)?;
-        let mut plans = outbound.node.typed_publisher(PLAN_NAME, PLAN)?;
-        session.wait_for_subscribers(&plans, 1)?;
-        plans.send(&plan).map_err(|cause| failed(&cause))?;
-        return Ok(Some(outbound));
+        return propose_to_group(session, address, plan, sends_pings);
     }
     let mut client = session.node.client(PLAN_NAME)?;
     let (since, mut local) = (Instant::now(), None);
     while local.is_none() {
-        if let Err(cause) = client.wait_for_server(Duration::from_millis(100)) {
+        if let Err(cause) = client.wait_for_server(LOOK_UP) {
             if cause.kind() != ErrorKind::TimedOut {
-                return Err(failed(&cause));
+                return Err(cannot_start(session, cause));
             }
             session.time_left(since, || "`bench --role server`".into())?;
         }
@@ -118,85 +118,149 @@ pub fn propose(
             }
         })?;
     }
-    let ip = local.as_deref().and_then(ip_in);
-    let outbound = needs_stream.then(|| Outbound::open(address, ip.map(|ip| (ip, 0).into())));
-    let outbound = outbound.transpose()?;
-    plan.way_back = outbound.as_ref().and_then(|outbound| {
+    limit_patience(session, plan);
+    let socket = local.as_deref().and_then(ip_in).map(|ip| (ip, 0).into());
+    let outbound = sends_pings
+        .then(|| Outbound::open(address, socket))
+        .transpose()?;
+    let way_back = outbound.as_ref().and_then(|outbound| {
         let listening = outbound.node.address();
         listening.split_once("://")?.1.parse().ok()
     });
-    let answer = client.call_typed(PLAN, &plan, session.timeout);
-    answer.map_err(|cause| failed(&cause))?;
-    Ok(outbound)
+    let answer = client.call_typed(PLAN, &Plan { way_back, ..plan }, session.timeout);
+    let server = answer
+        .map_err(|cause| cannot_start(session, cause))?
+        .decode(SEAT)?;
+    let inbound = (!plan.uses_requests).then(|| session.node.subscriber(ALL_TOPICS));
+    Ok(Met {
+        server,
+        inbound: inbound.transpose()?,
+        outbound,
+    })
 }
 
-/// Takes the first plan, and waits until all its clients subscribe. On a group, also returns the
-/// subscriber that the plan came to.
+fn propose_to_group(
+    session: &mut Session,
+    address: &str,
+    plan: Plan,
+    sends_pings: bool,
+) -> Result<Met> {
+    let outbound = Outbound::open(address, None)?;
+    let mut plans = outbound.node.typed_publisher(PLAN_NAME, PLAN)?;
+    session.wait_for_subscribers(&plans, 1)?;
+    limit_patience(session, plan);
+    let sent = plans.send_timeout(&plan, session.timeout);
+    sent.map_err(|cause| cannot_start(session, cause))?;
+    let mut inbound = session.node.subscriber(ALL_TOPICS)?;
+    let server = next_on(session, &mut inbound, SEAT_TOPIC, |seat| seat.decode(SEAT))?;
+    // Only now may the server send at a rate that could have overrun its seat.
+    session.send(&mut outbound.node.publisher(READY_TOPIC)?, &[])?;
+    Ok(Met {
+        server,
+        inbound: Some(inbound),
+        outbound: sends_pings.then_some(outbound),
+    })
+}
+
+/// How the client's messages reach a server, where that is settled with the plan.
+pub enum Inlet {
+    Requests(Server),
+    /// On a group, the subscriber that the plan came to.
+    Stream(Subscriber),
+    Unopened,
+}
+
+/// Takes the first plan, and waits until all its clients subscribe.
 pub fn await_clients(
-    session: &Session,
+    session: &mut Session,
     address: &str,
     publisher: &Publisher,
-) -> Result<(Plan, Option<Subscriber>)> {
-    let check = |plan: Plan| {
-        plan.check()?;
-        plan.check_fits(&session.node).map(|()| plan)
-    };
+) -> Result<(Plan, Inlet)> {
     if address::is_group(address) {
-        let mut inbound = open_way_back(address, None)?.subscriber(ALL_TOPICS)?;
-        session.announce();
-        let plan = check(first_message(session, &mut inbound, PLAN, "a client")?)?;
-        session.wait_for_subscribers(publisher, plan.subscribers)?;
-        return Ok((plan, Some(inbound)));
+        return await_group(session, address).map(|(plan, pings)| (plan, Inlet::Stream(pings)));
     }
+    // In this order, no client finds a server that lacks the service it asks for.
     let mut plans = session.node.server(PLAN_NAME)?;
+    let echo = session.node.server(ECHO_NAME)?;
     session.announce();
-    let (since, mut first) = (Instant::now(), None);
+    let (mut since, mut first) = (Instant::now(), None);
     loop {
         plans.poll(16, |request, reply| {
-            match request.decode(PLAN).map_err(Failure::new).and_then(check) {
+            let plan = request.decode(PLAN).map_err(Failure::new);
+            match plan.and_then(|plan| checked(session, plan)) {
                 Ok(plan) => {
+                    since = Instant::now();
                     first.get_or_insert(plan);
-                    let _ = reply.send(&[]);
+                    let _ = reply.send_typed(SEAT, &Seat::here());
                 }
                 Err(failure) => reply.fail(&failure.to_string()),
             }
         });
         session.attend()?;
-        if let Some(plan) = first.filter(|plan: &Plan| publisher.subscribers() >= plan.subscribers)
-        {
-            session.wait_for_subscribers(publisher, plan.subscribers)?;
-            return Ok((plan, None));
+        if let Some(plan) = first {
+            limit_patience(session, plan);
+            if plan.uses_requests {
+                return Ok((plan, Inlet::Requests(echo)));
+            } else if publisher.subscribers() >= plan.subscribers {
+                session.wait_for_subscribers(publisher, plan.subscribers)?;
+                return Ok((plan, Inlet::Unopened));
+            }
         }
         let left = session.time_left(since, || "`bench --role client`".into())?;
-        session.pause(&[&plans], left.min(Duration::from_millis(100)));
+        session.pause(&[&plans], left.min(LOOK_UP));
     }
 }
 
-/// Takes one message from `sender`, and no more.
-pub fn first_message<T, C>(
+fn await_group(session: &mut Session, address: &str) -> Result<(Plan, Subscriber)> {
+    let mut inbound = open_way_back(address, None)?.subscriber(ALL_TOPICS)?;
+    session.announce();
+    let plan = next_on(session, &mut inbound, PLAN_NAME, |plan| plan.decode(PLAN))?;
+    limit_patience(session, checked(session, plan)?);
+    let mut seats = session.node.typed_publisher(SEAT_TOPIC, SEAT)?;
+    session.wait_for_subscribers(&seats, plan.subscribers)?;
+    let sent = seats.send_timeout(&Seat::here(), session.timeout);
+    sent.map_err(|cause| cannot_start(session, cause))?;
+    for _ in 0..plan.subscribers {
+        next_on(session, &mut inbound, READY_TOPIC, |_| Ok(()))?;
+    }
+    Ok((plan, inbound))
+}
+
+fn checked(session: &Session, plan: Plan) -> Result<Plan> {
+    plan.check()?;
+    plan.check_fits(&session.node).map(|()| plan)
+}
+
+/// Two ends that have met do not wait for each other for ever. More may be started by hand.
+fn limit_patience(session: &mut Session, plan: Plan) {
+    if session.timeout == Duration::MAX && plan.subscribers == 1 {
+        session.timeout = plan.patience();
+    }
+}
+
+fn cannot_start(session: &Session, cause: impl std::fmt::Display) -> Failure {
+    Failure::new(format!("{}: cannot start: {cause}", session.node.address()))
+}
+
+/// Reads the next message on `topic`, and none after it.
+fn next_on<T>(
     session: &Session,
     subscriber: &mut Subscriber,
-    schema: Schema<T, C>,
-    sender: &str,
-) -> Result<T>
-where
-    C: for<'a> Codec<T, Decoded<'a> = T>,
-{
-    let (since, mut first) = (Instant::now(), None);
+    topic: &str,
+    read: impl Fn(Message<'_>) -> verbus::Result<T>,
+) -> Result<T> {
+    let (since, mut found) = (Instant::now(), None);
     loop {
-        subscriber.poll(1, |item| {
-            first = Some(match item {
-                Item::Message(message) => message.decode(schema).map_err(|cause| {
-                    format!("{sender} is of another version, or busy with another run: {cause}")
-                }),
-                _ => Err(format!("{sender} stopped before the start")),
-            });
+        let items = subscriber.poll(1, |item| match item {
+            Item::Message(message) if message.topic() == topic => found = Some(read(message)),
+            _ => {}
         });
-        if let Some(first) = first.take() {
-            let address = session.node.address();
-            return first.map_err(|why| Failure::new(format!("{address}: {why}")));
+        if let Some(found) = found.take() {
+            return found.map_err(|cause| cannot_start(session, cause));
         }
-        session.wait(&[&*subscriber], session.time_left(since, || sender.into())?)?;
+        let left = session.time_left(since, || "the other end of `bench`".into())?;
+        let pause = if items == 0 { left } else { Duration::ZERO };
+        session.wait(&[&*subscriber], pause)?;
     }
 }
 

@@ -12,6 +12,7 @@ mod process;
 mod rate;
 mod report;
 mod server;
+mod wire;
 
 use std::time::Duration;
 
@@ -25,9 +26,6 @@ use crate::output::Output;
 use crate::session::Session;
 use crate::status::{Done, Failure, Outcome, Result};
 use crate::{address, cpus, framing};
-
-/// The default `--timeout` between ends that we started, and that are not left waiting for ever.
-const OWN_ENDS_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Measure round trips, message rate or fan-out
 ///
@@ -166,12 +164,12 @@ pub fn run(mut args: Args) -> Outcome {
     let report = match args.role {
         Some(Role::Server) => {
             let cpu = cpu.unwrap_or_else(|| cpus::others(first).first().copied().unwrap_or(first));
-            server::run(&args.open(&args.address, cpu)?, &args.address)?;
+            server::run(&mut args.open(&args.address, cpu)?, &args.address)?;
             return Ok(Done::Complete);
         }
         Some(Role::Client) => {
-            let session = args.open(&args.address, cpu.unwrap_or(first))?;
-            client::run(&session, &args.address, plan)?
+            let mut session = args.open(&args.address, cpu.unwrap_or(first))?;
+            client::run(&mut session, &args.address, plan)?
         }
         None => run_all_ends(&mut args, plan, cpu.unwrap_or(first))?,
     };
@@ -191,9 +189,7 @@ pub fn run(mut args: Args) -> Outcome {
 
 /// This process is the client, or the first of them.
 fn run_all_ends(args: &mut Args, plan: Plan, cpu: usize) -> Result<report::Report> {
-    let pause = plan.due(plan.batch);
-    let timeout = OWN_ENDS_TIMEOUT.saturating_add(pause);
-    let timeout = *args.common.timeout.get_or_insert(timeout);
+    let timeout = *args.common.timeout.get_or_insert(plan.patience());
     let others = cpus::others(cpu);
     let server_cpu = args.server_cpu.or(others.first().copied()).unwrap_or(cpu);
     let mut client_cpus: Vec<_> = [cpu].into_iter().chain(others).collect();
@@ -205,7 +201,7 @@ fn run_all_ends(args: &mut Args, plan: Plan, cpu: usize) -> Result<report::Repor
     let clients = (client_cpus.iter().cycle().take(plan.subscribers).skip(1))
         .map(|cpu| End::start(&plan, Role::Client, &address, *cpu, timeout))
         .collect::<Result<Vec<_>>>()?;
-    let measured = client::run(&args.open(&address, cpu)?, &address, plan);
+    let measured = client::run(&mut args.open(&address, cpu)?, &address, plan);
     let mut report = measured.map_err(|failure| server.explain(failure))?;
     report.shared_cpu |= plan.subscribers > client_cpus.len();
     for client in clients {

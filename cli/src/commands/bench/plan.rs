@@ -80,6 +80,11 @@ impl Plan {
             .map_or(Duration::ZERO, |rate| offset_of(first, rate))
     }
 
+    /// The longest silence of an end that is alive, unless `--timeout` says otherwise.
+    pub fn patience(&self) -> Duration {
+        Duration::from_secs(60).saturating_add(self.due(self.batch))
+    }
+
     /// How many messages a paced phase of `time` has, and when it gives up on the rest.
     pub fn paced(rate: f64, time: Duration) -> (u64, Duration) {
         let count = (rate * time.as_secs_f64()).round().max(1.0);

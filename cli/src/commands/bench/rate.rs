@@ -109,7 +109,12 @@ impl<S: Size> Counter<S> {
 }
 
 /// Counts what follows the warm-up, timed from the last poll that had only warm-up to the end.
-pub fn count(subscriber: &mut Subscriber, mut idle: Idle<'_>, size: impl Size) -> Result<Counted> {
+pub fn count(
+    subscriber: &mut Subscriber,
+    mut idle: Idle<'_>,
+    size: impl Size,
+    begun: impl FnOnce(),
+) -> Result<Counted> {
     let mut counter = Counter {
         size,
         next: 0,
@@ -123,7 +128,12 @@ pub fn count(subscriber: &mut Subscriber, mut idle: Idle<'_>, size: impl Size) -
         idle.worked();
         stop::check()
     };
-    let (mut start, mut warmed, mut is_warm) = (Instant::now(), 0, false);
+    // The first item, which is warm-up or a gap, comes when the server has all its clients.
+    while subscriber.poll(1, |item| counter.take(item)) == 0 {
+        after_poll(0, subscriber)?;
+    }
+    begun();
+    let (mut start, mut warmed, mut is_warm) = (Instant::now(), counter.next - counter.lost, false);
     while !is_warm && counter.ending.is_none() {
         let items = subscriber.poll(ITEMS_PER_POLL, |item| {
             if let Item::Message(message) = item {

@@ -5,9 +5,9 @@ use std::time::Duration;
 use verbus::{Item, Publisher, Server, Subscriber};
 
 use super::idle::{Idle, LOST_PEER};
-use super::meeting::{self, ALL_TOPICS, DATA_TOPIC, ECHO_NAME, SEAT_TOPIC, WARMUP_TOPIC};
+use super::meeting::{self, ALL_TOPICS, DATA_TOPIC, ECHO_NAME, Inlet, WARMUP_TOPIC};
 use super::payload::with_size;
-use super::plan::{Kind, SEAT, Seat};
+use super::plan::Kind;
 use super::rate;
 use crate::address::with_place;
 use crate::session::Session;
@@ -16,7 +16,7 @@ use crate::stop;
 
 const REQUESTS_PER_POLL: usize = 64;
 
-pub fn run(session: &Session, address: &str) -> Result<()> {
+pub fn run(session: &mut Session, address: &str) -> Result<()> {
     let data = session.node.publisher(DATA_TOPIC)?;
     let address = with_place(address, &session.node.address());
     match serve(session, &address, data) {
@@ -26,27 +26,19 @@ pub fn run(session: &Session, address: &str) -> Result<()> {
     }
 }
 
-fn serve(session: &Session, address: &str, mut data: Publisher) -> Result<()> {
-    let (plan, inbound) = meeting::await_clients(session, address, &data)?;
+fn serve(session: &mut Session, address: &str, mut data: Publisher) -> Result<()> {
+    let (plan, inlet) = meeting::await_clients(session, address, &data)?;
     let (node, mut idle) = (&session.node, Idle::new(session, address));
-    let mut echo = plan
-        .uses_requests
-        .then(|| node.server(ECHO_NAME))
-        .transpose()?;
-    let seated = node.typed_publisher(SEAT_TOPIC, SEAT)?.send(&Seat::here());
-    seated.map_err(|cause| idle.fail(cause))?;
-    if let Some(server) = &mut echo {
-        // An idle connection would be polled along with the one that is measured.
-        node.close()?;
-        echo_requests(idle, server, plan.size)
+    if let Inlet::Requests(mut server) = inlet {
+        echo_requests(idle, &mut server, plan.size)
     } else if plan.kind == Kind::Latency {
-        let mut pings = match inbound {
-            Some(pings) => pings,
-            None => meeting::open_way_back(address, plan.way_back)?.subscriber(ALL_TOPICS)?,
+        let mut pings = match inlet {
+            Inlet::Stream(pings) => pings,
+            _ => meeting::open_way_back(address, plan.way_back)?.subscriber(ALL_TOPICS)?,
         };
         echo_stream(session, idle, &mut pings, &mut data, plan.batch)
     } else {
-        drop(inbound);
+        drop(inlet);
         let mut warmup = node.publisher(WARMUP_TOPIC)?;
         with_size!(size = plan.size => {
             let sent = rate::send(&mut warmup, &mut idle, plan, size, plan.warmup, 0)?;
