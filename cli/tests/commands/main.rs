@@ -1,0 +1,11 @@
+//! The commands, run as real processes on generated input.
+
+#[macro_use]
+mod harness;
+
+mod bench;
+mod endings;
+mod formats;
+mod peers;
+mod requests;
+mod usage;
