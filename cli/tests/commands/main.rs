@@ -8,4 +8,5 @@ mod endings;
 mod formats;
 mod peers;
 mod requests;
+mod stats;
 mod usage;
