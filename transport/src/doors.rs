@@ -11,6 +11,20 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::Door;
 use crate::runtime::lock;
 
+/// Ends every reason for which a door is not open, and so marks it in a fabric's rejection.
+const HERE: &str = "at this address";
+
+/// Turns a rejection at a door that is not open into what it is: no verdict on the dialler, who
+/// may find the door open a moment later.
+pub(crate) fn unless_closed(cause: Error) -> Error {
+    match cause.to_string() {
+        reason if cause.kind() == ErrorKind::Refused && reason.ends_with(HERE) => {
+            Error::new(ErrorKind::Unreachable, reason)
+        }
+        _ => cause,
+    }
+}
+
 /// Who is behind each door of a port. `T` is how the listening task reaches that thread.
 pub struct Doors<T> {
     open: Mutex<BTreeMap<Door, T>>,
@@ -36,9 +50,9 @@ impl<T: Clone> Doors<T> {
             open.get(&door)
         };
         found.cloned().ok_or_else(|| match door {
-            Door::Stream => "there is no publisher at this address".into(),
-            Door::Lane(lane) => format!("lane {lane} is not running at this address"),
-            Door::AnyLane => "there is no server at this address".into(),
+            Door::Stream => format!("there is no publisher {HERE}"),
+            Door::Lane(lane) => format!("lane {lane} is not running {HERE}"),
+            Door::AnyLane => format!("there is no server {HERE}"),
         })
     }
 }

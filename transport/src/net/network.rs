@@ -193,7 +193,7 @@ impl Network {
             Notice::Down(id, cause) => self.link_down(Link { fabric, id }, *cause),
             Notice::DialFailed(ticket, cause) => {
                 if let Some(Owner::Dial(dial)) = self.tickets.get(&ticket) {
-                    self.dial_failed(*dial, *cause);
+                    self.dial_failed(*dial, crate::doors::unless_closed(*cause));
                 }
             }
             Notice::Joined(group) => {
