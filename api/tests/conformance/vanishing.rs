@@ -108,11 +108,11 @@ fn requests_end_once_when_their_link_is_cut(place: &Place) {
         let (_, kept) = desk.take();
         let mut waiting = None;
         cut(place, || {
-            let on_its_way = caller.request(b"on its way", distant());
-            for id in [taken, on_its_way] {
-                let cause = in_time(|| outcome_unknown(caller.outcome(id)));
-                assert_eq!(cause.kind(), ErrorKind::PeerLost);
-            }
+            // If cutting took long, the loss is known already and this one is never sent.
+            let on_its_way = caller.request(b"on its way", Instant::now() + Duration::from_secs(1));
+            let cause = in_time(|| outcome_unknown(caller.outcome(taken)));
+            assert_eq!(cause.kind(), ErrorKind::PeerLost);
+            caller.outcome(on_its_way).unwrap_err();
             never_sent(caller.client.call(b"meanwhile", MOMENT));
             waiting = Some(caller.request(b"waiting", distant()));
             desk.await_no_clients();

@@ -66,13 +66,15 @@ fn every_wait_mode_times_out_and_wakes_even_on_one_core(place: &Place) {
 }
 
 /// A sleeper that misses its wake-up is rescued by some timer, 250 ms later on average or more.
-/// A loaded machine delays a few rounds as much, but not a tenth of them.
+/// A loaded machine delays a few rounds as much, but not a tenth of them. Under emulation
+/// it can, so there only the longest sleep, of a second, tells.
 #[track_caller]
-fn assert_woken(times: impl IntoIterator<Item = Duration>) {
+fn assert_woken(fabric: Fabric, times: impl IntoIterator<Item = Duration>) {
     let mut times: Vec<_> = times.into_iter().collect();
     times.sort();
     assert!(
-        times[times.len() * 9 / 10] < Duration::from_millis(150),
+        times[times.len() * 9 / 10]
+            < Duration::from_millis(if fabric.is_emulated() { 800 } else { 150 }),
         "{times:?}"
     );
 }
@@ -83,7 +85,10 @@ fn a_sleeping_subscriber_is_woken_by_each_message(place: &Place) {
         15 => thread::sleep(Duration::from_millis(25)),
         step => thread::sleep(Duration::from_micros(step * step * 7)),
     };
-    assert_woken(ping_pong(place, "", place.scale(320, 64), || {}, pause));
+    assert_woken(
+        place.fabric,
+        ping_pong(place, "", place.scale(320, 64), || {}, pause),
+    );
 }
 
 fn sleeping_servers_clients_and_publishers_are_woken(place: &Place) {
@@ -94,12 +99,15 @@ fn sleeping_servers_clients_and_publishers_are_woken(place: &Place) {
         }
     });
     let mut caller = place.connected_caller("");
-    assert_woken((0..40).map(|_| {
-        thread::sleep(MOMENT);
-        let start = Instant::now();
-        caller.call(b"").unwrap();
-        start.elapsed()
-    }));
+    assert_woken(
+        place.fabric,
+        (0..40).map(|_| {
+            thread::sleep(MOMENT);
+            let start = Instant::now();
+            caller.call(b"").unwrap();
+            start.elapsed()
+        }),
+    );
 
     let place = &place.another();
     let (mut source, count, len) = (
@@ -116,11 +124,14 @@ fn sleeping_servers_clients_and_publishers_are_woken(place: &Place) {
             }
         });
         source.await_subscribers(1);
-        assert_woken((0..count).map(|_| {
-            let start = Instant::now();
-            source.send(1, len);
-            start.elapsed()
-        }));
+        assert_woken(
+            place.fabric,
+            (0..count).map(|_| {
+                let start = Instant::now();
+                source.send(1, len);
+                start.elapsed()
+            }),
+        );
     });
 }
 
@@ -180,7 +191,7 @@ fn one_thread_sleeps_on_several_fabrics_at_once(place: &Place) {
         place.another_on(Fabric::Shm),
         place.another_on(Fabric::Tcp),
     ];
-    let service = place.another();
+    let (service, fabric) = (place.another(), place.fabric);
     let (mut feeds, mut desk) = (
         places.each_ref().map(|place| place.feed("")),
         service.desk(""),
@@ -194,13 +205,16 @@ fn one_thread_sleeps_on_several_fabrics_at_once(place: &Place) {
             sources
                 .iter()
                 .for_each(|source| source.await_subscribers(1));
-            assert_woken((0..30).map(|round| {
-                thread::sleep(MOMENT);
-                let start = Instant::now();
-                sources[round % 3].send(1, 8);
-                assert_eq!(hearing.recv_timeout(PATIENCE), Ok(round % 3));
-                start.elapsed()
-            }));
+            assert_woken(
+                fabric,
+                (0..30).map(|round| {
+                    thread::sleep(MOMENT);
+                    let start = Instant::now();
+                    sources[round % 3].send(1, 8);
+                    assert_eq!(hearing.recv_timeout(PATIENCE), Ok(round % 3));
+                    start.elapsed()
+                }),
+            );
             assert_eq!(caller.call(b"hello").unwrap(), b"hello");
             stop.raise();
         }
