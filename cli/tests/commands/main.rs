@@ -6,6 +6,7 @@ mod harness;
 mod bench;
 mod endings;
 mod formats;
+mod market_data;
 mod peers;
 mod requests;
 mod stats;
