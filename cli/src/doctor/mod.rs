@@ -23,6 +23,9 @@ use crate::{address, flags};
 /// joins, listens and names the stage that fails. Publishers do not count it as a subscriber.
 /// The exit status is 1 if it finds a problem; warnings leave it 0.
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  verbus doctor
+  verbus doctor rdma://10.1.0.7:7000")]
 pub struct Args {
     /// The address to examine
     address: Option<String>,
