@@ -13,8 +13,9 @@ use super::memory::{Memory, fence};
 /// The longest body that shares one line with its header.
 const SMALL_LEN_MAX: usize = LINE as usize - 8;
 
-/// How far ahead the writer asks for lines, so that its stores find them in its cache.
-const PREFETCH: usize = 16 * LINE as usize;
+/// How far ahead the writer asks for lines, so that its stores find them in its cache. It asks
+/// twice, because a reader close behind prefetches some of them back.
+const PREFETCH: [usize; 2] = [32 * LINE as usize, 4 * LINE as usize];
 
 /// The frame that a batch is filling.
 #[derive(Debug, Clone, Copy)]
@@ -126,7 +127,8 @@ impl Writer {
             body
         };
         body.written();
-        place.prefetch_for_writing(PREFETCH);
+        place.prefetch_for_writing(PREFETCH[0]);
+        place.prefetch_for_writing(PREFETCH[1]);
         if self.is_plain {
             // Release pairs with the fence in `Reader::peek`.
             place.header().store(header, Release);

@@ -9,6 +9,7 @@ mod host;
 mod pipe;
 mod publisher;
 mod ring_end;
+mod slip;
 mod subscriber;
 mod watch;
 

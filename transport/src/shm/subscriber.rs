@@ -13,6 +13,7 @@ use verbus_proto::topic::Filter;
 use super::finder::{Finding, Visitor, find};
 use super::publisher::socket_prefix;
 use super::ring_end::{Gone, GoneGuard, open_ring};
+use super::slip::Slip;
 use crate::error::{Error, ErrorKind, Result, protocol};
 use crate::events::{Peer, Role, StreamId};
 use crate::mailbox::Mailbox;
@@ -43,6 +44,7 @@ struct Source {
     writer: Wakeup,
     presence: Presence,
     is_finished: bool,
+    slip: Slip,
 }
 
 pub(crate) struct ShmSubscriber {
@@ -149,6 +151,7 @@ impl Source {
         deliver: &mut impl FnMut(StreamId, Delivery<'_>),
     ) -> usize {
         let (mut items, mut passed_over) = (0, 0);
+        self.slip.before_poll();
         loop {
             if let Some(reader) = &mut self.reader {
                 let (Inbound { bindings, next, .. }, id) = (&mut self.inbound, self.id);
@@ -186,6 +189,7 @@ impl Source {
                     self.writer.wake();
                 }
                 if is_dry && !self.gone.get() {
+                    self.slip.ran_dry(items);
                     return items;
                 } else if *next != first && passed_over < STEPS_MAX {
                     passed_over += 1;
@@ -410,6 +414,7 @@ impl Visitor for Subscribing {
             writer,
             presence: Presence::new(&self.site, &self.name, peer, self.site.counters.row()),
             is_finished: false,
+            slip: Slip::default(),
         };
         let (ring, slot) = (source.memory.clone(), source.slot);
         source.presence.gauge_lag(Box::new(move || {
