@@ -2,22 +2,21 @@
 
 use verbus::{Publisher, SendError};
 
-/// A message is its number's low byte, over and over.
+/// A message is its number, over and over, and that number's low byte in what is left.
 #[inline(always)]
 pub fn write(bytes: &mut [u8], number: u64) {
-    bytes.fill(number as u8);
+    let (words, tail) = bytes.as_chunks_mut();
+    words.fill(number.to_le_bytes());
+    tail.fill(number as u8);
 }
 
 #[inline(always)]
 pub fn is_intact(bytes: &[u8], size: usize, number: u64) -> bool {
-    let expected = u64::from_ne_bytes([number as u8; 8]);
     let Some(bytes) = bytes.get(..size).filter(|_| bytes.len() == size) else {
         return false;
     };
     let (words, tail) = bytes.as_chunks();
-    let words = words
-        .iter()
-        .map(|word| u64::from_ne_bytes(*word) ^ expected);
+    let words = words.iter().map(|word| u64::from_le_bytes(*word) ^ number);
     let tail = tail.iter().map(|byte| u64::from(byte ^ number as u8));
     words.chain(tail).fold(0, |wrong, more| wrong | more) == 0
 }
