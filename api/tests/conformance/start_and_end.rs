@@ -126,6 +126,7 @@ fn what_was_accepted_is_delivered_after_the_publisher_has_exited(place: &Place) 
     feed.node.take_event("the end", |event| {
         (*event == Event::StreamEnded(stream)).then_some(())
     });
+    feed.await_hang_up();
     let (peer, cause) = feed.node.take_departure();
     assert_eq!((peer.stream, cause), (Some(stream), None));
 }

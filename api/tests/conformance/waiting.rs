@@ -160,15 +160,7 @@ fn an_idle_stream_costs_no_cpu_before_during_or_after_a_connection(place: &Place
         await_quiet(place, &feed.subscriber);
         drop(source);
         feed.read_stops(1);
-        repeat_until("the hang-up", || {
-            feed.subscriber.wait(MOMENT);
-            feed.poll();
-            // A group has a row of its own, which stays.
-            feed.node
-                .stats()
-                .iter()
-                .all(|stats| stats.peer.as_ref().is_none_or(|peer| peer.stream.is_none()))
-        });
+        feed.await_hang_up();
         await_quiet(place, &feed.subscriber);
     });
 }

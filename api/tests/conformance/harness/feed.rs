@@ -157,6 +157,20 @@ impl Feed {
         }
     }
 
+    /// Polls until no publisher is connected. A hang-up may come some time after the end.
+    #[track_caller]
+    pub fn await_hang_up(&mut self) {
+        super::repeat_until("the hang-up", || {
+            self.subscriber.wait(super::MOMENT);
+            self.poll();
+            // A group has a row of its own, which stays.
+            self.node
+                .stats()
+                .iter()
+                .all(|stats| stats.peer.as_ref().is_none_or(|peer| peer.stream.is_none()))
+        });
+    }
+
     /// Reads until every number before `next` is accounted for.
     #[track_caller]
     pub fn read_to(&mut self, next: u64) {
