@@ -102,7 +102,7 @@ fn lost_messages_are_counted_and_exit_3() {
 }
 
 on!(shm, tcp => fn an_end_fails_when_the_other_is_killed(host: &Host) {
-    for what in ["latency", "rate"] {
+    for what in ["latency", "latency --request", "rate"] {
         for victim in 0..2 {
             let line = format!("{what} --rate 100 --seconds 600");
             let mut ends = Vec::from(<[Running; 2]>::from(start_apart(host, &line)));

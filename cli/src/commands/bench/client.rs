@@ -16,7 +16,7 @@ pub fn run(session: &mut Session, address: &str, plan: Plan) -> Result<Report> {
     plan.check_fits(&session.node)?;
     let met = meeting::propose(session, address, plan)?;
     let report = Report::new(address, plan, &Seat::here(), &met.server);
-    let idle = Idle::new(session, address);
+    let mut idle = Idle::new(session, address);
     let announce = || {
         notice!(
             "measuring for {:?}, after {:?} of warm-up",
@@ -31,6 +31,7 @@ pub fn run(session: &mut Session, address: &str, plan: Plan) -> Result<Report> {
             // Connecting is no part of a round trip.
             let first = client.call(&request, session.timeout);
             first.map_err(|cause| idle.fail(cause))?;
+            idle.needs_peer_of(ECHO_NAME);
             announce();
             let measured = with_size!(size = plan.size => {
                 latency::measure(Requests { client, request, size }, idle, plan)?

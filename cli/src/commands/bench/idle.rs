@@ -18,7 +18,7 @@ pub struct Idle<'a> {
     spins: u32,
     /// The first look since the last work.
     since: Option<Instant>,
-    /// The service that must keep its client, once it has answered one.
+    /// The service that must keep its peer, once it has heard from one.
     service: Option<&'static str>,
 }
 
@@ -35,12 +35,12 @@ impl<'a> Idle<'a> {
         }
     }
 
-    /// Makes waiting fail once `service` has had a client and has none.
-    pub fn needs_client_of(&mut self, service: &'static str) {
+    /// Makes waiting fail once `service` has had a peer and has none.
+    pub fn needs_peer_of(&mut self, service: &'static str) {
         self.service = Some(service);
     }
 
-    fn has_lost_client(&self) -> bool {
+    fn has_lost_peer(&self) -> bool {
         let mut rows = self.session.node.stats();
         rows.retain(|row| Some(row.name.as_str()) == self.service);
         matches!(&rows[..], [own] if own.messages_received > 0)
@@ -68,7 +68,7 @@ impl<'a> Idle<'a> {
         let left = self.session.time_left(since, || "the other end".into())?;
         let mut has_news = false;
         self.session.attend_with(|_| has_news = true)?;
-        if has_news && self.has_lost_client() {
+        if has_news && self.has_lost_peer() {
             return Err(self.fail(LOST_PEER));
         } else if self.stride == 1 {
             self.session.pause(handles, left.min(limit));

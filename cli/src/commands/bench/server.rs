@@ -85,7 +85,7 @@ fn echo_stream(
 /// Answers each request with its bytes, until one of another size says that the client is done.
 fn echo_requests(mut idle: Idle<'_>, server: &mut Server, size: usize) -> Result<()> {
     let mut is_done = false;
-    idle.needs_client_of(ECHO_NAME);
+    idle.needs_peer_of(ECHO_NAME);
     while !is_done {
         let requests = server.poll(REQUESTS_PER_POLL, |request, reply| {
             is_done |= request.bytes().len() != size;
