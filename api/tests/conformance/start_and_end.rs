@@ -44,6 +44,12 @@ fn waiting_for_subscribers_counts_them_and_times_out(place: &Place) {
 
 fn a_running_subscriber_misses_nothing_of_a_publisher_that_does_not_wait(place: &Place) {
     let mut feed = place.feed("");
+    // With no grace, a dialler counts as running once it has tried the address.
+    if place.fabric != Fabric::Shm && !place.fabric.is_group() {
+        feed.node.take_event("a first attempt", |event| {
+            matches!(event, Event::Warning(_)).then_some(())
+        });
+    }
     let mut source = place.source("ring=64KiB&grace=0");
     source.send(20, 1000);
     feed.read_to(20);

@@ -110,7 +110,10 @@ impl Network {
         let dial = &self.dials[key];
         let mut purpose = dial.purpose.clone();
         if let Purpose::Subscribe { age, resume, .. } = &mut purpose {
-            *age = dial.born.elapsed();
+            // The greeting ages on its way, which can make us seem younger than a stream that began
+            // just after us. Having found nobody there, or another stream, settles that.
+            let was_waiting = dial.failure.is_some() || dial.resume.is_some();
+            *age = dial.born.elapsed() + dial.address.options.liveness * u32::from(was_waiting);
             *resume = dial
                 .resume
                 .as_ref()

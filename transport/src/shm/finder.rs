@@ -33,8 +33,8 @@ pub(super) trait Visitor: Send + 'static {
     /// Kept from the welcome until the host hangs up.
     type Stay: Send;
 
-    /// Greets a host.
-    fn greet(&mut self, connection: &Connection) -> Result<Self::Asked>;
+    /// Greets the host whose socket is called `name`.
+    fn greet(&mut self, name: &str, connection: &Connection) -> Result<Self::Asked>;
 
     /// Takes a host's welcome.
     fn welcomed(
@@ -153,7 +153,7 @@ impl<V: Visitor> Finder<V> {
         };
         turn.watch(&connection)
             .map_err(|cause| Error::io("watch a socket", cause))?;
-        let asked = self.visitor.greet(&connection)?;
+        let asked = self.visitor.greet(name, &connection)?;
         Ok(Some(Visit::Asked(connection, asked)))
     }
 

@@ -324,7 +324,7 @@ impl Visitor for Calling {
     type Asked = Writer;
     type Stay = GoneGuard;
 
-    fn greet(&mut self, connection: &Connection) -> Result<Writer> {
+    fn greet(&mut self, _: &str, connection: &Connection) -> Result<Writer> {
         let purpose = Purpose::Call {
             service: self.service.clone(),
         };

@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::Duration;
 
 use verbus_mempool::ring::{Memory, Read, Reader};
 use verbus_proto::handshake::{Answer, Hello, Purpose};
@@ -20,6 +20,7 @@ use crate::mailbox::Mailbox;
 use crate::reactor::Ready;
 use crate::reception::Reception;
 use crate::rendezvous::Connection;
+use crate::rendezvous::Rendezvous;
 use crate::runtime::Runtime;
 use crate::site::{Presence, Site, lag};
 use crate::wakeup::Wakeup;
@@ -64,7 +65,7 @@ impl ShmSubscriber {
             site: Arc::clone(&site),
             name: reception.listed.name.clone(),
             filter: Arc::new(Filter::new(patterns)),
-            born: Instant::now(),
+            elders: Rendezvous::open()?.list(&socket_prefix(&site)),
             arrivals: Arc::clone(&arrivals),
         };
         let _finding = find(runtime, &site, socket_prefix(&site), visitor)?;
@@ -342,7 +343,8 @@ struct Subscribing {
     site: Arc<Site>,
     name: String,
     filter: Arc<Filter>,
-    born: Instant,
+    /// The publishers that were there before us. We are owed all of any other's stream.
+    elders: Vec<String>,
     arrivals: Arc<Mailbox<Box<Source>>>,
 }
 
@@ -356,14 +358,20 @@ impl Visitor for Subscribing {
     type Asked = ();
     type Stay = GoneGuard;
 
-    fn greet(&mut self, connection: &Connection) -> Result<()> {
+    fn greet(&mut self, name: &str, connection: &Connection) -> Result<()> {
         if self.arrivals.room() == 0 {
             return Err(backlog_error());
         }
+        let is_elder = self.elders.iter().any(|elder| elder == name);
+        let age = if is_elder {
+            Duration::ZERO
+        } else {
+            Duration::from_micros(u64::MAX)
+        };
         // Rings are filtered by their readers, so the publisher needs no patterns.
         let purpose = Purpose::Subscribe {
             patterns: Vec::new(),
-            age: self.born.elapsed(),
+            age,
             resume: None,
         };
         let hello = Hello {
