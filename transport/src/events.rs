@@ -69,7 +69,8 @@ impl fmt::Display for Role {
 pub struct Peer {
     /// What the peer is.
     pub role: Role,
-    /// Its `HOST:PORT`. On shared memory, a label with its process id.
+    /// Its `HOST:PORT`. On shared memory it is a label with its process id, and a UD end that has
+    /// no port is `HOST/qpN`. An XRC listener gives the ports of its connection back to the dialler.
     pub remote: String,
     /// Our end of the connection, in the same form.
     pub local: String,

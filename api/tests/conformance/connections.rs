@@ -101,16 +101,24 @@ fn both_ends_agree_on_the_addresses_of_a_connection(place: &Place) {
     ] {
         let (theirs, ours) = (listener.take_arrival(), dialler.take_arrival());
         assert_eq!([theirs.role, ours.role], roles);
-        assert_eq!(
-            [&ours.remote, &theirs.local],
-            [&place.socket.to_string(); 2]
-        );
-        assert_eq!(ours.local, theirs.remote);
-        assert!(
-            ours.local
-                .parse::<SocketAddr>()
-                .is_ok_and(|local| local != place.socket)
-        );
+        assert_eq!(ours.remote, place.socket.to_string());
+        let socket = |end: &str| end.parse::<SocketAddr>().unwrap();
+        match place.fabric {
+            Fabric::Ud | Fabric::LossyUd => {
+                let queue_pair = |end: &str| end.split_once("/qp").unwrap().1.to_owned();
+                assert_eq!(queue_pair(&ours.local), queue_pair(&theirs.remote));
+            }
+            // The listener's end is its call back, which has ports of its own.
+            Fabric::Xrc => {
+                assert_eq!(socket(&theirs.local).ip(), place.socket.ip());
+                assert_eq!(socket(&ours.local).ip(), socket(&theirs.remote).ip());
+            }
+            _ => {
+                assert_eq!(socket(&theirs.local), place.socket);
+                assert_eq!(ours.local, theirs.remote);
+                assert_ne!(socket(&ours.local), place.socket);
+            }
+        }
         assert!(
             dialler
                 .stats()

@@ -151,6 +151,7 @@ fn peers_that_are_quiet_or_busy_are_never_declared_dead(place: &Place) {
     }
 }
 
+#[cfg(feature = "rdma")]
 fn steps_of_the_wall_clock_drop_no_peer_and_move_no_deadline(place: &Place) {
     let (mut desk, mut caller) = (place.desk(""), place.connected_caller(""));
     let patient = caller.request(b"", distant());
