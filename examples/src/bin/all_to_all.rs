@@ -149,7 +149,12 @@ impl Job {
             }
         });
         let local = local.ok_or("not connected to rank 0")?;
-        let (host, _port) = local.rsplit_once(':').ok_or("no local port")?;
+        // A UD end has a queue pair in place of a port.
+        let host = match local.split_once('/') {
+            Some((host, _)) if host.contains(':') => format!("[{host}]"),
+            Some((host, _)) => host.to_owned(),
+            None => local.rsplit_once(':').ok_or("no local port")?.0.to_owned(),
+        };
         Ok(self.with_tuning(&format!("{scheme}://{host}:0")))
     }
 
