@@ -23,3 +23,8 @@ fn hello_prints_its_message_whatever_the_address() {
 fn hello_is_under_twenty_lines() {
     assert!(SOURCE.lines().count() < 20);
 }
+
+#[test]
+fn hello_is_the_program_in_the_readme() {
+    assert!(include_str!("../../README.md").contains(&format!("```rust\n{SOURCE}```")));
+}
