@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use clap::Parser;
 use serde::{Deserialize, Serialize};
 use verbus::{
-    Bincode, Client, Context, Event, Node, Schema, SendError, Server, Waitable, wait_any,
+    Bincode, Client, Context, Event, Node, Role, Schema, SendError, Server, Waitable, wait_any,
 };
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -144,7 +144,10 @@ impl Job {
         }
         let mut local = None;
         root.poll_events(|event| {
-            if let Event::PeerUp(peer) = event {
+            // Rank 0 also hears of its clients.
+            if let Event::PeerUp(peer) = event
+                && peer.role == Role::Server
+            {
                 local = Some(peer.local);
             }
         });
