@@ -128,7 +128,13 @@ fn a_subscriber_that_is_overtaken_again_and_again_accounts_for_every_message(pla
 
 fn a_dropping_publishers_memory_stays_bounded(place: &Place) {
     place.alone(|place, _| {
-        let (mut source, _paused) = place.pair("slow=drop");
+        // The subscriber is in this process too, and on a group fills its window at its own pace.
+        let window = if place.fabric.is_group() {
+            "&window=32"
+        } else {
+            ""
+        };
+        let (mut source, _paused) = place.pair(&format!("slow=drop{window}"));
         let mut flood = |rounds| {
             for len in [100, 5000, 50_000, 400_000].repeat(rounds) {
                 source.send_unheld(place, len);
