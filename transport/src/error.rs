@@ -60,6 +60,14 @@ impl Error {
         self.kind
     }
 
+    /// Whether a listener is there and says no, so that waiting cannot help.
+    pub(crate) fn is_refusal(&self) -> bool {
+        matches!(
+            self.kind,
+            ErrorKind::UnknownService | ErrorKind::Refused | ErrorKind::Protocol
+        )
+    }
+
     /// Puts the endpoint or the operation in front of the message.
     pub(crate) fn at(self, place: impl fmt::Display) -> Self {
         Self {

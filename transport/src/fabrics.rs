@@ -14,6 +14,24 @@ pub(crate) fn family(scheme: Scheme) -> Scheme {
     }
 }
 
+/// Fails if this build or this host lacks the fabric of `address`.
+pub(crate) fn check(address: &Address) -> Result<()> {
+    match address.scheme.is_rdma() {
+        #[cfg(feature = "rdma")]
+        true => crate::devices::require_some().map(drop),
+        #[cfg(not(feature = "rdma"))]
+        true => Err(built_without_rdma()),
+        false => Ok(()),
+    }
+}
+
+fn built_without_rdma() -> Error {
+    Error::new(
+        ErrorKind::Unsupported,
+        "this build has no RDMA; build with the default feature `rdma`, or use tcp:// or shm://",
+    )
+}
+
 /// Makes a thread's fabric for the family of `address`.
 pub(crate) fn open(address: &Address, surroundings: Surroundings) -> Result<Box<dyn Fabric>> {
     match family(address.scheme) {
@@ -28,10 +46,7 @@ pub(crate) fn open(address: &Address, surroundings: Surroundings) -> Result<Box<
             let port = crate::ud::UnicastPort::new(&surroundings)?;
             Ok(Box::new(crate::datagram::Links::new(&surroundings, port)))
         }
-        scheme if scheme.is_rdma() && !cfg!(feature = "rdma") => Err(Error::new(
-            ErrorKind::Unsupported,
-            "this build has no RDMA; build with the default feature `rdma`, or use tcp:// or shm://",
-        )),
+        scheme if scheme.is_rdma() && !cfg!(feature = "rdma") => Err(built_without_rdma()),
         _ => Err(Error::new(
             ErrorKind::Unsupported,
             "this release does not have that fabric",

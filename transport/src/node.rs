@@ -34,7 +34,7 @@ pub struct Node {
 impl Node {
     /// Checks the address. Nothing listens or dials until an endpoint is made.
     pub fn open(runtime: &Arc<Runtime>, address: &str, hooks: Hooks) -> Result<Self> {
-        let address = Address::parse(address)?;
+        let address = Address::parse_unresolved(address)?;
         if hooks.private_data.len() > PRIVATE_DATA_MAX {
             let message = format!(
                 "private data of {} bytes is over the limit of {PRIVATE_DATA_MAX}",
@@ -96,7 +96,8 @@ impl Node {
         if self.site.address.scheme.is_group() {
             self.check_heap("history", 2 * ring + history / 2 * 3)?;
         }
-        let (stream, port) = Stream::open(&self.reactor, &self.site, &self.address())?;
+        let address = self.address().for_listening()?;
+        let (stream, port) = Stream::open(&self.reactor, &self.site, &address)?;
         self.port.set(port);
         self.site.listening(&self.address(), Role::Publisher);
         Ok(Rc::clone(self.stream.borrow_mut().insert(Rc::new(stream))))
@@ -164,8 +165,8 @@ impl Node {
                 service,
             )?)
         } else {
-            let (acceptor, port) =
-                NetAcceptor::open(&self.reactor, &self.site, &self.address(), service)?;
+            let address = self.address().for_listening()?;
+            let (acceptor, port) = NetAcceptor::open(&self.reactor, &self.site, &address, service)?;
             self.port.set(port);
             Acceptor::Net(acceptor)
         };

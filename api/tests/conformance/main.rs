@@ -24,6 +24,7 @@ mod limits;
 mod misuse;
 #[cfg(feature = "rdma")]
 mod multicast;
+mod names;
 mod requests;
 mod shared_memory;
 mod sizes;

@@ -1,6 +1,7 @@
 //! Addresses: `SCHEME://PLACE?OPTION=VALUE&…`.
 
 mod allowed;
+mod names;
 mod options;
 mod values;
 
@@ -9,6 +10,7 @@ use std::io;
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 
 pub use allowed::Allowed;
+pub(crate) use names::{Destination, Destinations};
 pub use options::{Options, PEERS_MAX, Slow, Wait};
 
 use crate::error::{Error, ErrorKind, Result};
@@ -87,35 +89,48 @@ impl Scheme {
 /// Finds the addresses of a host, with a port.
 pub type LookUp = fn(&str, u16) -> io::Result<Vec<SocketAddr>>;
 
-/// A parsed address, its host resolved. It displays without its options.
+fn system_look_up(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
+    Ok((host, port).to_socket_addrs()?.collect())
+}
+
+/// A parsed address. It displays without its options.
 #[derive(Debug, Clone)]
 pub struct Address {
     /// The fabric.
     pub scheme: Scheme,
     /// The name of an `shm://` address; otherwise the host as it was written.
     pub name: String,
-    /// The host and port. Unspecified for `shm://`.
+    /// The host and port. The host is unspecified for `shm://`, and until a name is looked up.
     pub socket: SocketAddr,
     /// The query, with defaults filled in.
     pub options: Options,
     query: String,
+    /// Whether `name` has yet to be looked up.
+    is_unresolved: bool,
 }
 
 impl Address {
     /// Parses `text` and looks its host name up, which may block.
     pub fn parse(text: &str) -> Result<Self> {
-        Self::parse_with(text, |host, port| {
-            Ok((host, port).to_socket_addrs()?.collect())
-        })
+        Self::parse_with(text, system_look_up)
+    }
+
+    /// Parses `text`, but leaves the name of a single host to be looked up by each listen and dial.
+    pub(crate) fn parse_unresolved(text: &str) -> Result<Self> {
+        Self::parse_text(text, system_look_up, true)
     }
 
     /// The same, with `look_up` for the host. Nothing else outside the text is consulted.
     pub fn parse_with(text: &str, look_up: LookUp) -> Result<Self> {
-        Self::parse_parts(text.trim(), look_up)
+        Self::parse_text(text, look_up, false)
+    }
+
+    fn parse_text(text: &str, look_up: LookUp, may_defer: bool) -> Result<Self> {
+        Self::parse_parts(text.trim(), look_up, may_defer)
             .map_err(|error| error.at(format_args!("address `{}`", without_secrets(text))))
     }
 
-    fn parse_parts(text: &str, look_up: LookUp) -> Result<Self> {
+    fn parse_parts(text: &str, look_up: LookUp, may_defer: bool) -> Result<Self> {
         let (scheme, rest) = text.split_once("://").ok_or_else(|| {
             invalid("no scheme; write it like shm://NAME, rdma://HOST:PORT or tcp://HOST:PORT")
         })?;
@@ -134,9 +149,15 @@ impl Address {
             ));
         }
         let options = Options::parse(scheme, query)?;
-        let (name, socket) = match scheme {
-            Scheme::Shm => (check_name(place)?, (Ipv4Addr::UNSPECIFIED, 0).into()),
-            _ => resolve(scheme, place, look_up)?,
+        let (name, port) = match scheme {
+            Scheme::Shm => (check_name(place)?, 0),
+            _ => split_port(scheme, place)?,
+        };
+        let is_unicast = scheme != Scheme::Shm && !scheme.is_group();
+        let is_unresolved = may_defer && is_unicast && is_host_name(name);
+        let socket = match is_unresolved || scheme == Scheme::Shm {
+            true => (Ipv4Addr::UNSPECIFIED, port).into(),
+            false => resolve(scheme, name, port, look_up)?,
         };
         if options.family && !name.starts_with('[') {
             return Err(invalid(
@@ -149,6 +170,7 @@ impl Address {
             socket,
             options,
             query: query.to_owned(),
+            is_unresolved,
         })
     }
 
@@ -212,8 +234,7 @@ fn without_secrets(text: &str) -> String {
 }
 
 fn check_name(name: &str) -> Result<&str> {
-    let allowed = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
-    if (1..=NAME_LEN_MAX).contains(&name.len()) && name.chars().all(allowed) {
+    if (1..=NAME_LEN_MAX).contains(&name.len()) && name.chars().all(is_name_character) {
         return Ok(name);
     }
     Err(invalid(format!(
@@ -222,7 +243,18 @@ fn check_name(name: &str) -> Result<&str> {
     )))
 }
 
-fn resolve(scheme: Scheme, place: &str, look_up: LookUp) -> Result<(&str, SocketAddr)> {
+/// Whether `host` could come to resolve. A mistyped IP address never will.
+fn is_host_name(host: &str) -> bool {
+    let last_label = host.trim_end_matches('.').rsplit('.').next();
+    host.chars().all(is_name_character)
+        && last_label.is_some_and(|label| !label.chars().all(|c| c.is_ascii_digit()))
+}
+
+fn is_name_character(c: char) -> bool {
+    c.is_ascii_alphanumeric() || "._-".contains(c)
+}
+
+fn split_port(scheme: Scheme, place: &str) -> Result<(&str, u16)> {
     let shape = format!(
         "write it like {0}://HOST:PORT or {0}://[IPv6]:PORT",
         scheme.name()
@@ -237,14 +269,18 @@ fn resolve(scheme: Scheme, place: &str, look_up: LookUp) -> Result<(&str, Socket
     let port: u16 = port
         .parse()
         .map_err(|_| invalid(format!("port `{port}` is not from 0 to 65535")))?;
-    let bare = match host
-        .strip_prefix('[')
-        .and_then(|host| host.strip_suffix(']'))
-    {
-        Some(bare) => bare,
-        None if host.contains(':') => return Err(invalid(format!("no brackets; {shape}"))),
-        None => host,
-    };
+    if host.contains(':') && in_brackets(host).is_none() {
+        return Err(invalid(format!("no brackets; {shape}")));
+    }
+    Ok((host, port))
+}
+
+fn in_brackets(host: &str) -> Option<&str> {
+    host.strip_prefix('[')?.strip_suffix(']')
+}
+
+fn resolve(scheme: Scheme, host: &str, port: u16, look_up: LookUp) -> Result<SocketAddr> {
+    let bare = in_brackets(host).unwrap_or(host);
     let found = look_up(bare, port);
     let found = found.map_err(|cause| invalid(format!("cannot resolve host `{bare}`: {cause}")))?;
     // Both ends must make the same choice for a name that has addresses of both families.
@@ -257,7 +293,7 @@ fn resolve(scheme: Scheme, place: &str, look_up: LookUp) -> Result<(&str, Socket
         (false, true) => Err(invalid(format!(
             "{host} is a group; use rdma+mc:// or udp://"
         ))),
-        _ => Ok((host, socket)),
+        _ => Ok(socket),
     }
 }
 
@@ -291,6 +327,16 @@ mod tests {
                 .socket
                 .is_ipv4()
         );
+    }
+
+    #[test]
+    fn only_what_could_be_a_host_name_is_waited_for() {
+        for name in ["feed", "feed-1.test", "feed.test.", "10.feed"] {
+            assert!(is_host_name(name), "{name}");
+        }
+        for other in ["10.0.0.1", "10.0.0.256", "[::1]", "feed test", "*", "."] {
+            assert!(!is_host_name(other), "{other}");
+        }
     }
 
     #[test]

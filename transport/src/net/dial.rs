@@ -11,7 +11,7 @@ use verbus_proto::handshake::{Answer, Hello, Purpose};
 use super::backlog::Backlog;
 use super::connection::Phase;
 use super::network::{Attempt, Network, Owner};
-use crate::address::Address;
+use crate::address::{Address, Destination, Destinations};
 use crate::clock::earlier;
 use crate::error::{Error, ErrorKind, Result, protocol};
 use crate::events::{Role, StreamId};
@@ -43,6 +43,7 @@ pub(super) struct Dial {
     /// Whether the handle has seen that failure.
     pub failure_is_news: bool,
     address: Address,
+    destinations: Destinations,
     door: Door,
     pub name: String,
     /// The counters of its group, if it is in one.
@@ -97,6 +98,7 @@ impl Network {
             failure: None,
             failure_is_news: false,
             address: address.clone(),
+            destinations: Destinations::new(&self.surroundings.runtime, address)?,
             door,
             name: name.into(),
             group_row: None,
@@ -144,7 +146,15 @@ impl Network {
     }
 
     fn dial(&mut self, key: usize) -> Result<()> {
-        let (address, door) = (self.dials[key].address.clone(), self.dials[key].door);
+        let (dial, runtime) = (&mut self.dials[key], &self.surroundings.runtime);
+        let (address, door) = match dial.destinations.next(runtime, &dial.address)? {
+            Destination::Ready(address) => (address, dial.door),
+            Destination::Pending(due) => {
+                dial.retry_at = Some(due);
+                self.set_timer(due);
+                return Ok(());
+            }
+        };
         let started = self.attempt(Owner::Dial(key), &address, |fabric, ticket| {
             fabric.dial(ticket, &address, door)
         });
@@ -195,6 +205,7 @@ impl Network {
         });
         dial.failure = None;
         dial.backoff.reset();
+        dial.destinations.connected();
         Ok(())
     }
 
@@ -205,8 +216,12 @@ impl Network {
 
     fn note_failure(&mut self, key: usize, cause: Error) {
         let dial = &mut self.dials[key];
-        dial.site.warn_once(&mut dial.failure, cause);
-        dial.failure_is_news = true;
+        if let Some(cause) = dial.destinations.failed(cause) {
+            dial.site.warn_once(&mut dial.failure, cause);
+            dial.failure_is_news = true;
+        } else {
+            dial.retry_at = Some(Instant::now());
+        }
         self.dial_again(key);
     }
 

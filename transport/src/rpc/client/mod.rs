@@ -15,7 +15,7 @@ use verbus_proto::pending::Pending;
 use super::pipe::{Arrival, LaneInfo, Receiver, Sender};
 use crate::clock::Occasionally;
 use crate::counters::{Counter, Row};
-use crate::error::{CallError, Error, ErrorKind};
+use crate::error::{CallError, Error};
 use crate::net::NetDialler;
 use crate::reactor::Reactor;
 use crate::shm::ShmDialler;
@@ -182,7 +182,7 @@ impl Client {
             self.failure.clone_from(&verdict);
         }
         if let Some(cause) = verdict
-            .filter(is_final)
+            .filter(Error::is_refusal)
             .filter(|_| self.connections.is_empty())
         {
             for unsent in std::mem::take(&mut self.unsent) {
@@ -228,12 +228,4 @@ impl Client {
     pub fn reactor(&self) -> &Reactor {
         &self.reactor
     }
-}
-
-/// Whether the server is there and says no, so that waiting cannot help.
-fn is_final(cause: &Error) -> bool {
-    matches!(
-        cause.kind(),
-        ErrorKind::UnknownService | ErrorKind::Refused | ErrorKind::Protocol
-    )
 }

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::{Client, KeptOutcome, Route, Stage, Unsent, is_final};
+use super::{Client, KeptOutcome, Route, Stage, Unsent};
 use crate::error::{CallError, Error, ErrorKind, SendError};
 use crate::reactor::Ready;
 
@@ -65,7 +65,7 @@ impl Client {
             let has_news = crate::reactor::When(|| self.has_news());
             match &self.failure {
                 _ if connected == lanes && lanes > 0 => return Ok(lanes),
-                Some(cause) if is_final(cause) => {
+                Some(cause) if cause.is_refusal() => {
                     return Err(cause.clone());
                 }
                 _ if !left.is_zero()
