@@ -5,4 +5,5 @@ mod joining;
 mod loss;
 mod memory;
 mod places;
+mod rejoining;
 mod support;

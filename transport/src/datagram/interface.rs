@@ -50,6 +50,18 @@ impl Interface {
         Err(Error::new(ErrorKind::Invalid, format!("{fault}; {fix}")))
     }
 
+    /// What has become of this interface, which was chosen by `wanted`: the same address on it if
+    /// that is there, or else another. One that the routing table chose is not exchanged for
+    /// another, which would be on some other network.
+    pub(crate) fn find_again(&self, group: SocketAddr, wanted: Option<&str>) -> Result<Self> {
+        let is_same = |it: &Self| (&it.name, it.ip) == (&self.name, self.ip);
+        let mut all = Self::all().unwrap_or_default().into_iter();
+        match all.find(|it| is_same(it) && it.fault(group).is_none()) {
+            Some(same) => Ok(same),
+            None => Self::choose(group, wanted.or(Some(&self.name))),
+        }
+    }
+
     /// Its address with `port`, and with the scope that a link-local address needs.
     pub fn socket(&self, port: u16) -> SocketAddr {
         let mut socket = SocketAddr::new(self.ip, port);

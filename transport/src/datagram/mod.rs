@@ -8,6 +8,7 @@ mod links;
 mod port;
 mod support;
 mod udp;
+mod watch;
 
 pub use groups::Groups;
 pub use interface::Interface;

@@ -13,6 +13,7 @@ use verbus_proto::repair::packet::MTU_MAX;
 use verbus_proto::repair::{Host, Source};
 
 use super::batches::{Incoming, Outgoing, accept_trains};
+use super::watch::{Change, Watch};
 use super::{Datagram, Event, Interface, Multicast, Peer, Role, Route};
 use crate::address::{Address, Options};
 use crate::error::{Error, ErrorKind, Result};
@@ -25,6 +26,8 @@ const OWN_SOCKET_TURN: u32 = 32;
 /// A sender's gets only requests and reports, so when it was empty it is left alone for this long.
 /// A thread that also subscribes then spends its polls on the group.
 const OWN_SOCKET_REST: Duration = Duration::from_micros(20);
+/// How often a port asks whether its interface has changed.
+const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 /// One membership of a group, with a socket of its own for sending and for single peers.
 pub struct UdpPort {
@@ -46,6 +49,20 @@ pub struct UdpPort {
     interface: Interface,
     mtu: usize,
     depth: usize,
+    rejoin: Box<Rejoin>,
+}
+
+/// What a port needs to join again when its interface or its address comes back.
+struct Rejoin {
+    watch: Watch,
+    check_at: Instant,
+    /// The interface that it first joined on, and the option that chose it.
+    first: Interface,
+    wanted: Option<String>,
+    options: Options,
+    role: Role,
+    /// Whether the sockets belong to an interface or an address that has gone.
+    is_needed: bool,
 }
 
 impl Multicast for UdpPort {
@@ -53,10 +70,12 @@ impl Multicast for UdpPort {
         _: &Surroundings,
         address: &Address,
         mut group: SocketAddr,
-        interface: Option<&str>,
+        wanted: Option<&str>,
         role: Role,
     ) -> Result<Self> {
-        let (interface, options) = (Interface::choose(group, interface)?, &address.options);
+        // First, so that no change is missed.
+        let watch = Watch::open().map_err(|cause| Error::io("watch the interfaces", cause))?;
+        let (interface, options) = (Interface::choose(group, wanted)?, &address.options);
         if let SocketAddr::V6(group) = &mut group {
             group.set_scope_id(interface.index);
         }
@@ -67,7 +86,7 @@ impl Multicast for UdpPort {
             .map_err(failed)?
             .saturating_sub(headers)
             .min(MTU_MAX);
-        let own = open_own(&interface, options).map_err(failed)?;
+        let own = open_own(&interface, 0, options).map_err(failed)?;
         let member = (role == Role::Receiver).then(|| open_member(group, &interface, options));
         let member = member.transpose().map_err(|cause| match cause.raw_os_error() {
             Some(libc::ENOBUFS) => Error::new(
@@ -100,6 +119,15 @@ impl Multicast for UdpPort {
             incoming: Incoming::new(),
             events: VecDeque::new(),
             send_error: None,
+            rejoin: Box::new(Rejoin {
+                watch,
+                check_at: Instant::now() + CHECK_INTERVAL,
+                first: interface.clone(),
+                wanted: wanted.map(Into::into),
+                options: options.clone(),
+                role,
+                is_needed: false,
+            }),
             interface,
             mtu,
             depth,
@@ -126,9 +154,9 @@ fn open(like: SocketAddr, options: &Options) -> io::Result<Socket> {
     Ok(socket)
 }
 
-fn open_own(interface: &Interface, options: &Options) -> io::Result<Socket> {
+fn open_own(interface: &Interface, port: u16, options: &Options) -> io::Result<Socket> {
     let socket = open(interface.socket(0), options)?;
-    socket.bind(&interface.socket(0).into())?;
+    socket.bind(&interface.socket(port).into())?;
     aim(&socket, interface, options)?;
     Ok(socket)
 }
@@ -195,6 +223,69 @@ impl UdpPort {
             local: self.interface.to_string(),
             remote: to.to_string(),
         }
+    }
+
+    /// Joins again if the interface or its address has gone and come back.
+    #[cold]
+    fn check_interface(&mut self) {
+        let (rejoin, old) = (&mut *self.rejoin, &self.interface);
+        let change = rejoin.watch.take(old.index);
+        if change == Change::None && !rejoin.is_needed {
+            return;
+        }
+        let found = (rejoin.first).find_again(self.group, rejoin.wanted.as_deref());
+        let is_same = |new: &Interface| (new.index, new.ip) == (old.index, old.ip);
+        if !rejoin.is_needed && change != Change::Removed && found.as_ref().is_ok_and(is_same) {
+            return;
+        }
+        let outcome = found.and_then(|interface| {
+            let action = format!("join the group on {interface}");
+            (self.reopen(interface)).map_err(|cause| Error::io(action, cause))
+        });
+        let was_needed = std::mem::replace(&mut self.rejoin.is_needed, outcome.is_err());
+        let event = match outcome {
+            Ok(()) => Event::Joined(self.route(self.group)),
+            Err(_) if was_needed => return,
+            // Not `Left`, which would hold a publisher back: its packets are lost as on a wire.
+            Err(cause) => Event::Warning(Error::new(
+                ErrorKind::Unreachable,
+                format!("out of the group until its interface is back: {cause}"),
+            )),
+        };
+        self.events.push_back(event);
+    }
+
+    /// Moves the sockets to `interface`. Peers know us by our port, so that stays if it can.
+    fn reopen(&mut self, interface: Interface) -> io::Result<()> {
+        let Rejoin { options, role, .. } = &*self.rejoin;
+        let peers = self.peers.iter_mut().map(|(_, peer)| peer);
+        for address in peers.chain([&mut self.group]) {
+            if let SocketAddr::V6(address) = address
+                && address.scope_id() != 0
+            {
+                address.set_scope_id(interface.index);
+            }
+        }
+        // First: closing a member leaves the group on whatever interface has its index by then.
+        (self.member, self.feed) = (None, None);
+        let bound = self.own.local_addr()?.as_socket();
+        let port = bound.map_or(0, |bound| bound.port());
+        if bound == Some(interface.socket(port)) {
+            aim(&self.own, &interface, options)?;
+        } else {
+            let own = open_own(&interface, port, options);
+            self.own = own.or_else(|_| open_own(&interface, 0, options))?;
+        }
+        match role {
+            Role::Receiver => self.member = Some(open_member(self.group, &interface, options)?),
+            Role::Sender => {
+                let socket = open_feed(&self.own, self.group, &interface, options)?;
+                let outgoing = Outgoing::new(&socket, self.mtu);
+                self.feed = Some((socket, outgoing));
+            }
+        }
+        (self.interface, self.send_error) = (interface, None);
+        Ok(())
     }
 
     /// The queue that leads to `to`, and the address to give it.
@@ -294,7 +385,18 @@ impl Datagram for UdpPort {
     fn tick(&mut self, now: Instant) -> Option<Instant> {
         self.flush();
         let is_fed = self.feed.iter().all(|(_, outgoing)| outgoing.is_empty());
-        (!is_fed || !self.outgoing.is_empty()).then(|| now + FLUSH_AGAIN)
+        if now >= self.rejoin.check_at {
+            self.rejoin.check_at = now + CHECK_INTERVAL;
+            self.check_interface();
+            // Nobody may sleep on the old sockets.
+            if !self.events.is_empty() {
+                return Some(now);
+            }
+        }
+        Some(match is_fed && self.outgoing.is_empty() {
+            true => self.rejoin.check_at,
+            false => now + FLUSH_AGAIN,
+        })
     }
 
     fn arm(&mut self, descriptors: &mut Vec<RawFd>) {

@@ -45,12 +45,15 @@ impl Multicast for GroupPort {
     ) -> Result<Self> {
         crate::devices::require_some()?;
         let channel = Channel::new().map_err(crate::rdma::errors::failed)?;
+        let first = Interface::choose(group, interface)?;
         let keeper = Keeper {
             stage: Stage::Out,
             channel,
             home: Home::new(surroundings),
             options: address.options.clone(),
-            interface: Interface::choose(group, interface)?,
+            interface: first.clone(),
+            first,
+            wanted: interface.map(Into::into),
             group,
             role,
             due: Instant::now(),
@@ -92,6 +95,9 @@ struct Keeper {
     home: Arc<Home>,
     options: Options,
     interface: Interface,
+    /// The interface that it first joined on, and the option that chose it.
+    first: Interface,
+    wanted: Option<String>,
     group: SocketAddr,
     role: Role,
     /// When to retry, to give up on a join, or to check the port, by stage.
@@ -165,6 +171,8 @@ impl Keeper {
 
     fn start(&mut self, membership: Membership, now: Instant) -> Result<()> {
         self.stage = Stage::Out;
+        self.home.close_removed();
+        self.interface = self.first.find_again(self.group, self.wanted.as_deref())?;
         let (id, outlet) = self.prepare()?;
         port_facts(&id, &outlet)?;
         let started = id.join(self.group, membership);

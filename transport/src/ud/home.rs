@@ -21,6 +21,8 @@ const LETTERS_MAX: usize = 1024;
 pub(super) enum Letter {
     /// A new QP. It comes before any way through it.
     Opened(Arc<Outlet>, Box<Queue>),
+    /// Its device has been removed.
+    Closed(Arc<Outlet>),
     Resolved(Ticket, Result<(Way, u64)>),
     /// The group's way, and the GID that joined.
     Joined(Way, Option<Gid>),
@@ -144,6 +146,17 @@ impl Home {
 
     pub(super) fn close(&self, outlet: &Arc<Outlet>) {
         lock(&self.outlets).retain(|other| !Arc::ptr_eq(other, outlet));
+    }
+
+    /// Lets go of the devices that have been removed. Some drivers cannot finish that before.
+    pub(super) fn close_removed(&self) {
+        let Ok(present) = verbus_cm::devices() else {
+            return;
+        };
+        lock(&self.outlets).retain(|outlet| {
+            present.iter().any(|it| Arc::ptr_eq(it, outlet.device()))
+                || self.post(Letter::Closed(Arc::clone(outlet))).is_err()
+        });
     }
 
     /// Fails now if no device could open a QP later, when the device is known.

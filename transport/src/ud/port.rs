@@ -22,7 +22,7 @@ pub struct Port<S> {
     /// Dropped first, so that the last sends leave while a group is still joined.
     /// An entry is `None` once its device has gone; peers and packets keep their indexes.
     queues: Vec<Option<(Arc<Outlet>, Queue)>>,
-    peers: Slab<(usize, RemoteQp)>,
+    peers: Slab<Option<(usize, RemoteQp)>>,
     batch: Vec<(usize, Packet)>,
     next_queue: usize,
     /// The GID by which it is in a group.
@@ -65,7 +65,7 @@ impl<S> Port<S> {
         let index = index.ok_or_else(device_gone)?;
         self.queue(index).ok_or_else(device_gone)?.any_peer = Some(way.to.clone());
         Ok(Route {
-            peer: Peer(self.peers.insert((index, way.to)) as u32),
+            peer: Peer(self.peers.insert(Some((index, way.to))) as u32),
             mtu: way.mtu,
             depth: way.outlet.qp.capacity().receives as usize,
             local: way.local,
@@ -73,11 +73,23 @@ impl<S> Port<S> {
         })
     }
 
+    /// Drops all that keeps an outlet's device open.
+    fn close(&mut self, outlet: &Arc<Outlet>) {
+        for (index, entry) in self.queues.iter_mut().enumerate() {
+            if entry.take_if(|(it, _)| Arc::ptr_eq(it, outlet)).is_some() {
+                for (_, peer) in &mut self.peers {
+                    peer.take_if(|(queue, _)| *queue == index);
+                }
+            }
+        }
+    }
+
     #[cold]
     fn read_mail(&mut self) -> Option<Event> {
         loop {
             match *self.home.mailbox.take()? {
                 Letter::Opened(outlet, queue) => self.queues.push(Some((outlet, *queue))),
+                Letter::Closed(outlet) => self.close(&outlet),
                 Letter::Resolved(ticket, outcome) => {
                     let Some(task) = self.resolving.remove(&ticket) else {
                         continue;
@@ -102,7 +114,7 @@ impl<S> Port<S> {
 impl<S: Send> Datagram for Port<S> {
     #[inline]
     fn send(&mut self, to: Peer, packet: &[u8]) -> bool {
-        let Some((index, to)) = self.peers.get(to.0 as usize) else {
+        let Some(Some((index, to))) = self.peers.get(to.0 as usize) else {
             return true;
         };
         let queue = self.queues[*index].as_mut();

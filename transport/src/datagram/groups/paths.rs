@@ -5,7 +5,7 @@ use std::os::fd::RawFd;
 use std::time::Instant;
 
 use verbus_proto::repair::packet::{Packet, Unreadable, set_channel};
-use verbus_proto::repair::{Host, NEVER, Nanos, Wire};
+use verbus_proto::repair::{Host, NEVER, Nanos, Source, Wire};
 
 use crate::address::{Address, Allowed, Options};
 use crate::counters::{Counter, Counters, Row};
@@ -17,7 +17,7 @@ use crate::fabric::{NewLink, Notice, Surroundings, Ticket};
 /// A and B.
 pub const PATHS_MAX: usize = 2;
 
-/// Distinct warnings that an endpoint gives. Each is given once.
+/// Distinct warnings that an endpoint gives. Each is given once, until a rejoin.
 const WARNINGS_MAX: usize = 64;
 
 /// Why a datagram is not taken.
@@ -39,6 +39,8 @@ pub struct Path<P> {
     allow: Allowed,
     /// Whether the first join has had an outcome.
     pub is_settled: bool,
+    /// Where each route back leads, by its peer's number, if it was made since the last join.
+    sources: Vec<Option<Source>>,
 }
 
 impl<P: Multicast> Path<P> {
@@ -60,7 +62,25 @@ impl<P: Multicast> Path<P> {
         }
     }
 
+    /// Makes `back` lead to the sender of a packet of the current batch. It is made anew only if
+    /// that sender has moved, or we have joined again.
+    pub fn renew_route_back(&mut self, index: usize, back: &mut Option<Peer>) {
+        let source = Some(self.port.source(index));
+        if back.is_some_and(|peer| self.sources.get(peer.0 as usize) == Some(&source)) {
+            return;
+        }
+        if let Ok(Route { peer, .. }) = self.port.route_back(index) {
+            let len = self.sources.len().max(peer.0 as usize + 1);
+            self.sources.resize(len, None);
+            self.sources[peer.0 as usize] = source;
+            if let Some(old) = back.replace(peer) {
+                self.port.forget(old);
+            }
+        }
+    }
+
     fn settle(&mut self, route: Option<Route>) {
+        self.sources.clear();
         self.is_settled = true;
         if let Some(old) = std::mem::replace(&mut self.route, route) {
             self.port.forget(old.peer);
@@ -115,6 +135,7 @@ impl<P: Multicast> Paths<P> {
                     tag: tag(group),
                     allow: options.allow.clone(),
                     is_settled: false,
+                    sources: Vec::new(),
                 })
             });
         let counters = surroundings.runtime.counters.clone();
@@ -158,6 +179,10 @@ impl<P: Multicast> Paths<P> {
                         remote,
                         row: self.row.clone(),
                     };
+                    // After a rejoin, the next outage is news again.
+                    if path.is_settled {
+                        self.warnings.clear();
+                    }
                     path.settle(Some(route));
                     return notices.push(Notice::Joined(Box::new(link)));
                 }

@@ -173,12 +173,8 @@ impl<P: Multicast> Subscribing<P> {
         });
         (followed.heard_at, followed.successor) = (now, None);
         self.deadlines.set(self.latest, 0);
-        if followed.back[path].is_none() && header.kind == Kind::Heartbeat {
-            followed.back[path] = self.paths.each[path]
-                .port
-                .route_back(index)
-                .ok()
-                .map(|route| route.peer);
+        if header.kind == Kind::Heartbeat {
+            self.paths.each[path].renew_route_back(index, &mut followed.back[path]);
         }
     }
 
