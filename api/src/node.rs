@@ -149,13 +149,15 @@ impl Node {
 
     /// Waits until everything that the publishers accepted has reached every subscriber's host,
     /// and so would be delivered even if this process died. On shared memory that is at once.
+    /// It waits likewise for the replies that the node's servers have accepted.
     pub fn flush(&self, timeout: Duration) -> Result<()> {
+        let started = std::time::Instant::now();
         if self
             .0
             .stream()
             .map_or(Ok(true), |stream| stream.flush(timeout))?
         {
-            return Ok(());
+            return (self.0).flush_replies(timeout.saturating_sub(started.elapsed()));
         }
         let message = format!(
             "{}: timed out after {timeout:?}: a subscriber is behind",
@@ -166,6 +168,7 @@ impl Node {
 
     /// Ends the stream: delivers what was accepted, then [`Item::End`](crate::Item::End). The
     /// node's publishers are closed, and a new one starts a new stream. Its other handles go on.
+    /// It also delivers the replies that its servers have accepted, or fails.
     ///
     /// It fails, naming them, if subscribers take nothing for `?linger=` (5 s). Dropping the node
     /// and its publishers does the same, but can only print that failure to standard error. So call

@@ -1,5 +1,6 @@
 //! Records that are longer than a frame: cutting them into parts and joining them again.
 
+use crate::memory;
 use crate::record::{self, BODY_LEN_MAX, HEADER_LEN, Kind, Malformed, Record, footprint};
 
 /// Writes as much of `record` as `frame` holds, from byte `*sent` of its body on, and moves
@@ -35,6 +36,8 @@ pub enum Assembled<'a> {
     /// The start of a record whose body has this many bytes, which is over the limit. The rest
     /// of it will be passed over.
     TooLarge(Record<'a>, usize),
+    /// The same for a record within the limit, when memory has run out.
+    OutOfMemory(Record<'a>, usize),
     /// Nothing yet.
     Incomplete,
 }
@@ -46,6 +49,8 @@ pub struct Assembler {
     body: Vec<u8>,
     /// The kind, tag and full length of the record being joined.
     open: Option<(Kind, u32, usize)>,
+    /// What is kept of a record for which there was no memory: enough for a request's id.
+    start: [u8; 8],
 }
 
 impl Assembler {
@@ -55,6 +60,7 @@ impl Assembler {
             len_max,
             body: Vec::new(),
             open: None,
+            start: [0; 8],
         }
     }
 
@@ -100,6 +106,17 @@ impl Assembler {
         if part.len() > len - self.body.len() {
             return Err(Malformed("more parts than it announced"));
         }
+        let needed = self.body.len() + part.len();
+        if needed > self.body.capacity()
+            && memory::reserve(&mut self.body, len.min(2 * needed)).is_err()
+        {
+            let bytes = std::mem::take(&mut self.body).into_iter();
+            let bytes = bytes.chain(part.iter().copied());
+            (self.start.iter_mut().zip(bytes)).for_each(|(to, byte)| *to = byte);
+            let body = &self.start[..needed.min(8)];
+            self.open = None;
+            return Ok(Assembled::OutOfMemory(Record { kind, tag, body }, len));
+        }
         self.body.extend_from_slice(part);
         if self.body.len() < len {
             return Ok(Assembled::Incomplete);
@@ -142,7 +159,7 @@ mod tests {
                 .unwrap()
             {
                 Assembled::Whole(record) => Some(Ok(record.body.to_vec())),
-                Assembled::TooLarge(_, len) => Some(Err(len)),
+                Assembled::TooLarge(_, len) | Assembled::OutOfMemory(_, len) => Some(Err(len)),
                 Assembled::Incomplete => None,
             }
         });

@@ -33,7 +33,7 @@ pub enum Delivery<'a> {
         /// How many there are.
         count: u64,
     },
-    /// A message that is lost because it is over this subscriber's limit.
+    /// A message that is lost because it is over this subscriber's limit, or memory has run out.
     TooLarge {
         /// Its number in the stream.
         sequence: u64,
@@ -237,7 +237,7 @@ impl Inbound {
         }
         let (message, len) = match self.assembler.take(record)? {
             Assembled::Whole(message) => (message, message.body.len()),
-            Assembled::TooLarge(start, len) => (start, len),
+            Assembled::TooLarge(start, len) | Assembled::OutOfMemory(start, len) => (start, len),
             Assembled::Incomplete => return Ok(None),
         };
         if message.kind != Kind::MESSAGE || !self.bindings.knows(message.tag) {
@@ -248,14 +248,16 @@ impl Inbound {
             .bindings
             .wanted(message.tag)
             .filter(|_| sequence == first_new);
-        Ok(topic.map(|topic| match len <= self.len_max {
-            true => Delivery::Message {
-                topic,
-                sequence,
-                bytes: message.body,
+        Ok(topic.map(
+            |topic| match len <= self.len_max && len == message.body.len() {
+                true => Delivery::Message {
+                    topic,
+                    sequence,
+                    bytes: message.body,
+                },
+                false => Delivery::TooLarge { sequence, len },
             },
-            false => Delivery::TooLarge { sequence, len },
-        }))
+        ))
     }
 
     /// Learns that the next message is number `next`, and returns the gap that this leaves.

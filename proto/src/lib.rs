@@ -11,6 +11,7 @@ pub mod handshake;
 pub mod inbound;
 pub mod key;
 pub mod log;
+pub mod memory;
 pub mod pending;
 pub mod rc;
 pub mod record;

@@ -9,6 +9,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 pub use self::block::{Allocator, Block, Memory};
+use crate::memory::OutOfMemory;
 use crate::record::{self, HEADER_LEN, Header, Kind, Record, footprint};
 
 /// Longer bodies are stored beside the ring, so that it need not be sized for them.
@@ -77,6 +78,10 @@ impl Storage {
     }
 }
 
+fn is_usable(block: &Arc<Block>, len: usize) -> bool {
+    block.suits(len) && Arc::strong_count(block) == 1
+}
+
 /// A ring of records that forgets its oldest as new ones need the room.
 #[derive(Debug)]
 pub struct Log {
@@ -114,7 +119,7 @@ impl Log {
             large: VecDeque::new(),
             large_bytes: 0,
             spare: vec![],
-            allocate: |len| Box::new(vec![0; len]),
+            allocate: block::on_the_heap,
             joins: 0,
         }
     }
@@ -206,7 +211,29 @@ impl Log {
         }
     }
 
-    /// Appends a record, for which [`Log::make_room`] has made room, and has `fill` write its body.
+    /// Makes sure of the memory for a body of `len` bytes. Call it after [`Log::make_room`], which
+    /// may free some. It allocates only until the log has as many blocks of that size as it ever
+    /// needs at once.
+    #[inline]
+    pub fn reserve(&mut self, len: usize) -> Result<(), OutOfMemory> {
+        if len <= INLINE_LEN_MAX {
+            return Ok(());
+        }
+        self.reserve_block(len)
+    }
+
+    fn reserve_block(&mut self, len: usize) -> Result<(), OutOfMemory> {
+        if !self.spare.iter().any(|block| is_usable(block, len)) {
+            let block = Block::new(len, self.allocate).or_else(|_| {
+                self.spare.retain(|block| Arc::strong_count(block) > 1);
+                Block::new(len, self.allocate)
+            });
+            self.spare.push(Arc::new(block?));
+        }
+        Ok(())
+    }
+
+    /// Appends a record, after [`Log::make_room`] and [`Log::reserve`], and has `fill` write its body.
     #[inline]
     pub fn append(&mut self, kind: Kind, tag: u32, len: usize, fill: impl FnOnce(&mut [u8])) {
         if len > INLINE_LEN_MAX {
@@ -240,23 +267,20 @@ impl Log {
         Some((&mut led[..8 + footprint(len)], head))
     }
 
-    /// Lends storage for a body over [`INLINE_LEN_MAX`]. It holds zeros, or what is left of a
-    /// record with the same tag that was appended since the last reader joined.
+    /// Lends storage for a body over [`INLINE_LEN_MAX`], after [`Log::reserve`]. It holds zeros, or
+    /// what is left of a record with the same tag that was appended since the last reader joined.
     pub fn storage(&mut self, tag: u32, len: usize) -> Storage {
         self.take_block(tag, len, 0)
     }
 
-    /// Allocates only until the log has as many blocks of that size as it ever needs at once.
     fn take_block(&mut self, tag: u32, len: usize, written: usize) -> Storage {
         let audience = (tag, self.joins);
-        let usable = |block: &Arc<Block>| block.suits(len) && Arc::strong_count(block) == 1;
+        self.reserve_block(len).expect("the caller has reserved it");
+        let usable = |block: &Arc<Block>| is_usable(block, len);
         let needs_no_wiping = |block: &Arc<Block>| usable(block) && block.was_for(audience);
         let found = (self.spare.iter().rposition(needs_no_wiping))
             .or_else(|| self.spare.iter().rposition(usable));
-        let mut storage = Storage(match found {
-            Some(index) => self.spare.swap_remove(index),
-            None => Arc::new(Block::new(len, self.allocate)),
-        });
+        let mut storage = Storage(self.spare.swap_remove(found.expect("just reserved")));
         storage.block().start(audience, len, written);
         storage
     }

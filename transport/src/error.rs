@@ -2,6 +2,8 @@
 
 use std::{fmt, io};
 
+use verbus_proto::memory::OutOfMemory;
+
 /// The result of an operation that is off the hot path.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -128,6 +130,12 @@ pub enum SendError {
         /// The limit.
         len_max: usize,
     },
+    /// The process could not allocate the memory for it. A later or a smaller one may succeed.
+    #[non_exhaustive]
+    OutOfMemory {
+        /// The bytes that were needed.
+        len: usize,
+    },
     /// Another publisher of this node has a loan open. Send or drop that first.
     LoanOpen,
     /// The value cannot be encoded by its schema's codec.
@@ -152,6 +160,7 @@ impl fmt::Display for SendError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::TooLarge { len, len_max } => return f.write_str(&too_large(*len, *len_max)),
+            Self::OutOfMemory { len } => return OutOfMemory(*len).fmt(f),
             Self::BackPressured => "no room: the receiver is behind; wait, then try again",
             Self::LoanOpen => "another loan is open on this node; send or drop it first",
             Self::Unencodable => "the value cannot be encoded by its schema's codec",
@@ -165,7 +174,7 @@ impl std::error::Error for SendError {}
 impl From<SendError> for Error {
     fn from(error: SendError) -> Self {
         let kind = match error {
-            SendError::BackPressured => ErrorKind::Exhausted,
+            SendError::BackPressured | SendError::OutOfMemory { .. } => ErrorKind::Exhausted,
             SendError::TooLarge { .. } => ErrorKind::TooLarge,
             SendError::LoanOpen => ErrorKind::InUse,
             SendError::Unencodable => ErrorKind::Codec,
@@ -175,7 +184,28 @@ impl From<SendError> for Error {
     }
 }
 
-pub(crate) fn too_large(len: usize, len_max: usize) -> String {
+impl From<OutOfMemory> for SendError {
+    fn from(OutOfMemory(len): OutOfMemory) -> Self {
+        Self::OutOfMemory { len }
+    }
+}
+
+impl From<OutOfMemory> for Error {
+    fn from(cause: OutOfMemory) -> Self {
+        SendError::from(cause).into()
+    }
+}
+
+/// Why a message of `len` bytes was passed over by a receiver whose limit is `len_max`.
+#[cold]
+pub(crate) fn passed_over(len: usize, len_max: usize) -> Error {
+    match SendError::check_len(len, len_max) {
+        Ok(()) => OutOfMemory(len).into(),
+        Err(too_large) => too_large.into(),
+    }
+}
+
+fn too_large(len: usize, len_max: usize) -> String {
     format!(
         "a message of {len} bytes is over the limit of {len_max}; \
          split it, or raise `?max_message=` on both ends, up to 1GiB"

@@ -14,7 +14,7 @@ use crate::monitor::Offer;
 use crate::net::{NetAcceptor, NetDialler, NetSubscriber};
 use crate::reactor::{Reactor, Ready, Signal};
 use crate::reception::Reception;
-use crate::rpc::{Acceptor, Client, Dialler, Server};
+use crate::rpc::{Acceptor, Client, Dialler, Replies, Server};
 use crate::runtime::Runtime;
 use crate::shm::{ShmAcceptor, ShmDialler, ShmSubscriber};
 use crate::site::{Hooks, Site};
@@ -27,6 +27,7 @@ pub struct Node {
     stream: RefCell<Option<Rc<Stream>>>,
     /// The address's own, until a listener is given one in place of 0.
     port: Cell<u16>,
+    replies: Replies,
     site: Arc<Site>,
     reactor: Rc<Reactor>,
 }
@@ -64,6 +65,7 @@ impl Node {
         Ok(Self {
             stream: RefCell::default(),
             port,
+            replies: Replies::default(),
             site,
             reactor,
         })
@@ -171,7 +173,7 @@ impl Node {
             Acceptor::Net(acceptor)
         };
         self.site.listening(&self.address(), Role::Server);
-        Ok(Server::new(&self.reactor, listed, acceptor))
+        Ok(Server::new(&self.reactor, listed, acceptor, &self.replies))
     }
 
     /// A client of `service`.
@@ -197,9 +199,7 @@ impl Node {
 
     /// A network's buffers come from the heap, where a failure would abort the process.
     fn check_heap(&self, option: &str, bytes: usize) -> Result<()> {
-        let mut trial = Vec::<u8>::new();
-        if self.is_shm() || trial.try_reserve_exact(bytes).is_ok() {
-            std::hint::black_box(trial);
+        if self.is_shm() || verbus_proto::memory::check(bytes).is_ok() {
             return Ok(());
         }
         let message = format!(
@@ -216,14 +216,22 @@ impl Node {
         check("service", service, topic::check_topic)
     }
 
-    /// Ends the stream, if there is one.
+    /// Ends the stream, if there is one, and delivers the replies that were accepted.
     pub fn close(&self, cleanly: bool) -> Result<()> {
         let closed = self.stream().map_or(Ok(()), |stream| stream.close(cleanly));
         self.stream
             .borrow_mut()
             .take_if(|stream| stream.is_closed());
+        let address = &self.site.address;
+        let replied = self.replies.close(&self.reactor, address.options.linger);
         self.reactor.await_closing();
-        closed
+        closed.and(replied.map_err(|cause| cause.at(address)))
+    }
+
+    /// Waits until the replies that the node's servers have accepted would survive this process.
+    pub fn flush_replies(&self, timeout: std::time::Duration) -> Result<()> {
+        let flushed = self.replies.flush(&self.reactor, timeout);
+        flushed.map_err(|cause| cause.at(&self.site.address))
     }
 
     /// The oldest event that has not been taken.

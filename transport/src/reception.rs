@@ -3,7 +3,7 @@
 use verbus_proto::inbound::Delivery;
 
 use crate::counters::{Counter, Row};
-use crate::error::{Error, ErrorKind, too_large};
+use crate::error::{Error, passed_over};
 use crate::events::{Event, StreamId};
 use crate::site::Listed;
 
@@ -55,7 +55,7 @@ impl Reception {
         let site = &self.listed.site;
         match delivery {
             Delivery::TooLarge { sequence, len } => {
-                let cause = Error::new(ErrorKind::TooLarge, too_large(len, self.len_max()));
+                let cause = passed_over(len, self.len_max());
                 site.warn_once(&mut self.last_warning, cause.at(&site.address));
                 return self.note(
                     row,

@@ -16,9 +16,11 @@ mod allocation;
 #[cfg(feature = "tokio")]
 mod asynchronous;
 mod bulk;
+mod closing;
 mod connections;
 mod counters_and_clocks;
 mod crashes;
+mod exhaustion;
 mod lanes;
 mod limits;
 mod misuse;

@@ -4,6 +4,7 @@ use std::any::Any;
 use std::fmt;
 use std::ops::{DerefMut, Range};
 
+use crate::memory::{self, OutOfMemory};
 use crate::record::{BODY_LEN_MAX, HEADER_LEN, Header, Kind, footprint};
 
 /// The body starts on a cache line, with the record's header just before it.
@@ -14,8 +15,14 @@ pub trait Memory: DerefMut<Target = [u8]> + Any + Send + Sync {}
 
 impl<T: DerefMut<Target = [u8]> + Any + Send + Sync> Memory for T {}
 
-/// Makes this many bytes of zeros.
-pub type Allocator = fn(usize) -> Box<dyn Memory>;
+/// Makes this many bytes of zeros, if there is memory for them.
+pub type Allocator = fn(usize) -> Option<Box<dyn Memory>>;
+
+pub(super) fn on_the_heap(len: usize) -> Option<Box<dyn Memory>> {
+    let mut bytes = Vec::<u8>::new();
+    memory::resize(&mut bytes, len).ok()?;
+    Some(Box::new(bytes))
+}
 
 /// Who a record was for: its tag, and how many readers had joined the log by then.
 pub(super) type Audience = (u32, u64);
@@ -32,13 +39,15 @@ pub struct Block {
 }
 
 impl Block {
-    pub(super) fn new(len: usize, allocate: Allocator) -> Self {
-        Self {
-            memory: allocate(Self::size_for(len)),
+    pub(super) fn new(len: usize, allocate: Allocator) -> Result<Self, OutOfMemory> {
+        let size = Self::size_for(len);
+        let memory = memory::check(size).ok().and_then(|()| allocate(size));
+        Ok(Self {
+            memory: memory.ok_or(OutOfMemory(len))?,
             len,
             used: 0,
             audience: None,
-        }
+        })
     }
 
     fn size_for(len: usize) -> usize {

@@ -101,6 +101,8 @@ pub struct Incoming {
     offset: usize,
     /// The current batch: the slot of each packet, and where its bytes are.
     packets: Vec<(usize, Range<usize>)>,
+    /// Why a receive failed, until that is taken.
+    pub failure: Option<io::Error>,
 }
 
 impl Incoming {
@@ -110,6 +112,7 @@ impl Incoming {
             unread: 0..0,
             offset: 0,
             packets: Vec::with_capacity(BATCH_MAX),
+            failure: None,
         };
         (0..SLOTS).for_each(|slot| incoming.prepare(slot));
         incoming
@@ -122,7 +125,7 @@ impl Incoming {
     }
 
     /// Replaces the batch, from `socket` unless some of the last call's are left, and returns its
-    /// size. An error is the same as no packets.
+    /// size. After an error there are none.
     #[inline]
     pub fn receive(&mut self, socket: &Socket) -> usize {
         if self.unread.is_empty() {
@@ -159,6 +162,13 @@ impl Incoming {
             headers[0].msg_len = len as _;
             c_int::from(len >= 0)
         };
+        // After a failure of `recvmmsg` comes a `recvmsg`, so only that one's matters.
+        if used == 0 && count == 0 {
+            let error = io::Error::last_os_error();
+            if !matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EINTR)) {
+                self.failure = Some(error);
+            }
+        }
         self.unread = 0..count.max(0) as usize;
     }
 

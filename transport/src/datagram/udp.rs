@@ -388,6 +388,10 @@ impl Datagram for UdpPort {
         if now >= self.rejoin.check_at {
             self.rejoin.check_at = now + CHECK_INTERVAL;
             self.check_interface();
+            if let Some(cause) = self.incoming.failure.take() {
+                let error = Error::io(format_args!("receive on {}", self.interface), cause);
+                self.events.push_back(Event::Warning(error));
+            }
             // Nobody may sleep on the old sockets.
             if !self.events.is_empty() {
                 return Some(now);

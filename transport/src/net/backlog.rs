@@ -26,10 +26,10 @@ pub(super) struct Backlog {
 
 impl Backlog {
     pub fn with_capacity(capacity: usize) -> Self {
-        Self {
-            bytes: Vec::with_capacity(capacity),
-            ..Self::default()
-        }
+        let mut backlog = Self::default();
+        // Without the memory, frames stay in the link's window.
+        let _ = verbus_proto::memory::reserve(&mut backlog.bytes, capacity);
+        backlog
     }
 
     pub fn capacity(&self) -> usize {

@@ -7,12 +7,14 @@ use std::time::{Duration, Instant};
 
 use verbus_proto::cursor::Cursor;
 use verbus_proto::log::Log;
+use verbus_proto::memory::OutOfMemory;
 use verbus_proto::record::{self, Kind, footprint};
 use verbus_proto::topic::{Filter, Topics};
 
 pub(super) use self::pump::{new_log, pump};
 use super::backlog::Backlog;
 use super::greeting::{Incoming, Outgoing};
+use super::linger::Lingering;
 use super::network::{Link, Network, Owner};
 use crate::clock::earlier;
 use crate::counters::Row;
@@ -48,6 +50,7 @@ pub(super) struct Connection {
     pub phase: Phase,
     /// When greeting or closing is given up.
     pub deadline: Option<Instant>,
+    pub lingering: Option<Box<Lingering>>,
     pub inbox: VecDeque<Frame>,
     pub backlog: Backlog,
     pub down: Option<Error>,
@@ -94,7 +97,7 @@ impl Connection {
         !self.inbox.is_empty() || !self.backlog.is_empty() || self.down.is_some()
     }
 
-    fn has_output(&self) -> bool {
+    pub fn has_output(&self) -> bool {
         let queued = |outbox: &Outbox| !outbox.cursor.is_caught_up(&outbox.log);
         self.down.is_none()
             && (self.greeting.is_some() || self.outbox.as_deref().is_some_and(queued))
@@ -128,6 +131,7 @@ impl Network {
             owner: Some(owner),
             phase: Phase::Greeting(Box::default()),
             deadline: Some(deadline),
+            lingering: None,
             inbox: VecDeque::new(),
             backlog: Backlog::default(),
             down: None,
@@ -220,7 +224,7 @@ impl Network {
             fabric.flush(link.id);
             return true;
         }
-        if !self.has_room(key, len) {
+        if self.reserve(key, len) != Ok(true) {
             return false;
         }
         if let Some(outbox) = &mut self.connections[key].outbox {
@@ -237,6 +241,13 @@ impl Network {
     pub(super) fn has_room(&mut self, key: usize, len: usize) -> bool {
         let outbox = self.connections[key].outbox.as_deref_mut();
         outbox.is_some_and(|outbox| outbox.log.make_room(len, || outbox.cursor.at().position))
+    }
+
+    /// The same, and makes sure of the memory for it.
+    pub(super) fn reserve(&mut self, key: usize, len: usize) -> Result<bool, OutOfMemory> {
+        let has_room = self.has_room(key, len);
+        let outbox = self.connections[key].outbox.as_mut().filter(|_| has_room);
+        outbox.map_or(Ok(false), |outbox| outbox.log.reserve(len).map(|()| true))
     }
 
     /// Sends what the connection has waiting, now or in later turns.
@@ -349,7 +360,7 @@ impl Network {
                 .get(key)
                 .and_then(|connection| connection.deadline)
             {
-                Some(deadline) if deadline <= now => {
+                Some(deadline) if deadline <= now && !self.lingers_on(key, now) => {
                     self.give_up(
                         key,
                         Error::new(ErrorKind::TimedOut, "the peer did not answer in time"),

@@ -179,6 +179,7 @@ impl Network {
             (Answer::Lane { lane, .. }, door)
                 if door == Door::AnyLane || door == Door::Lane(*lane) =>
             {
+                verbus_proto::memory::check(dial.address.options.ring)?;
                 dial.door = Door::Lane(*lane);
                 held.hold(Some(dial.address.options.ring));
                 held.peer(Role::Server, None)

@@ -112,6 +112,8 @@ impl Network {
         if service.clients >= options.peers {
             return Err(too_many_peers(options.peers));
         }
+        verbus_proto::memory::check(options.ring)
+            .map_err(|cause| Answer::Absent(format!("the server is {cause}")))?;
         service.clients += 1;
         service.ready.reserve(service.clients);
         service.arrivals.push_back(key);

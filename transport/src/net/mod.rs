@@ -11,6 +11,7 @@ mod greeting;
 mod group;
 mod handshake;
 mod lane;
+mod linger;
 mod network;
 mod pipe;
 mod publisher;
@@ -20,6 +21,7 @@ mod strangers;
 mod stream;
 mod subscriber;
 
+pub(crate) use linger::Lingerers;
 pub(crate) use network::Network;
 pub(crate) use pipe::{NetAcceptor, NetDialler, NetReceiver, NetSender};
 pub(crate) use publisher::NetPublisher;

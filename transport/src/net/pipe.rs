@@ -5,13 +5,14 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use verbus_mempool::ring::Read;
 use verbus_proto::fragment::Assembled;
 use verbus_proto::handshake::{Answer, Purpose};
+use verbus_proto::memory::OutOfMemory;
 use verbus_proto::record::Kind;
 
 use super::dial::Welcome;
 use super::frames::Frames;
+use super::linger::Lingerers;
 use super::reassembly::{Budget, Reassembly};
 use crate::address::Address;
 use crate::error::{Error, Result, protocol};
@@ -49,6 +50,19 @@ impl NetSender {
         self.0.reactor.network().has_room(self.0.connection, len)
     }
 
+    pub fn check_memory(&self, len: usize) -> Result<(), OutOfMemory> {
+        let reserved = self.0.reactor.network().reserve(self.0.connection, len);
+        reserved.map(drop)
+    }
+
+    pub fn is_delivered(&self) -> bool {
+        self.0.reactor.network().is_delivered(self.0.connection)
+    }
+
+    pub fn linger(&self, site: &Arc<Site>, lingerers: &Arc<Lingerers>) {
+        (self.0.reactor.network()).linger(self.0.connection, site, lingerers);
+    }
+
     #[inline]
     pub fn is_closed(&self) -> bool {
         self.0.reactor.network().connections[self.0.connection]
@@ -66,17 +80,13 @@ pub(crate) struct NetReceiver {
 }
 
 impl NetReceiver {
-    /// The next record, or `None` if it was only a part of one.
+    /// What the next record comes to, if there is one.
     #[inline]
-    pub fn next(&mut self) -> Result<Option<Read<'_>>> {
+    pub fn next(&mut self) -> Result<Option<Assembled<'_>>> {
         let Some(record) = self.frames.next()? else {
-            return Ok(Some(Read::Empty));
+            return Ok(None);
         };
-        Ok(match self.assembler.take(record).map_err(protocol)? {
-            Assembled::Whole(record) => Some(Read::Record(record)),
-            Assembled::TooLarge(start, len) => Some(Read::TooLarge(start, len)),
-            Assembled::Incomplete => None,
-        })
+        self.assembler.take(record).map(Some).map_err(protocol)
     }
 
     #[inline]

@@ -17,6 +17,10 @@ impl Budget {
         let used = Cell::new(0);
         Rc::new(Self { limit, used })
     }
+
+    fn refund(&self, charged: &mut usize) {
+        self.used.set(self.used.get() - std::mem::take(charged));
+    }
 }
 
 /// One connection's assembler. A record is charged whole as it begins, so one that has begun can
@@ -63,6 +67,9 @@ impl Reassembly {
             }
         }
         let assembled = self.assembler.take(record)?;
+        if matches!(assembled, Assembled::OutOfMemory(..)) {
+            self.budget.refund(&mut self.charged);
+        }
         self.is_spent = !matches!(assembled, Assembled::Incomplete);
         Ok(assembled)
     }
@@ -91,8 +98,7 @@ impl Reassembly {
     #[cold]
     fn release(&mut self) {
         self.assembler = Assembler::new(self.len_max);
-        let charged = std::mem::take(&mut self.charged);
-        self.budget.used.set(self.budget.used.get() - charged);
+        self.budget.refund(&mut self.charged);
     }
 }
 

@@ -3,16 +3,22 @@
 //! The owner raises its flag and looks at the borrower's; the borrower does the reverse. That
 //! needs a full fence on both sides, and `membarrier` lets the borrower supply the owner's.
 
-use std::cell::{Cell, UnsafeCell};
+use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, compiler_fence, fence};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
+use crate::logging::log;
 use crate::runtime::lock;
+
+/// Stands in, once, for a `membarrier` that is refused after start-up. A store leaves its CPU's
+/// buffer within microseconds, or when its thread is descheduled.
+const STORES_VISIBLE_AFTER: Duration = Duration::from_millis(20);
 
 struct Shared<T> {
     value: UnsafeCell<T>,
@@ -20,7 +26,9 @@ struct Shared<T> {
     visits: AtomicU64,
     /// While set, the owner must take `handover` before it touches the value.
     lent: AtomicBool,
-    handover: Mutex<()>,
+    /// It holds whether the kernel refuses `membarrier`. Then `lent` stays set, and this lock
+    /// orders every entry.
+    handover: Mutex<bool>,
 }
 
 // SAFETY: one thread at a time reaches the value, by the protocol in `enter` and `borrow`.
@@ -29,8 +37,6 @@ unsafe impl<T: Send> Sync for Shared<T> {}
 /// The owner's side.
 pub(crate) struct Baton<T> {
     shared: Arc<Shared<T>>,
-    /// Set where the kernel refuses `membarrier`. Then `handover` orders every entry.
-    stays_lent: Cell<bool>,
     one_thread: PhantomData<*const ()>,
 }
 
@@ -45,7 +51,6 @@ impl<T> Baton<T> {
         });
         Self {
             shared,
-            stays_lent: Cell::new(false),
             one_thread: PhantomData,
         }
     }
@@ -53,7 +58,7 @@ impl<T> Baton<T> {
     /// Makes the other side.
     pub fn borrower(&self) -> Borrower<T> {
         if membarrier(MembarrierCommand::RegisterPrivateExpedited).is_err() {
-            self.stays_lent.set(true);
+            *lock(&self.shared.handover) = true;
             self.shared.lent.store(true, Relaxed);
         }
         let shared = Arc::clone(&self.shared);
@@ -95,8 +100,8 @@ impl<T> Baton<T> {
 
     #[cold]
     fn take_back(&self) {
-        let _handover = lock(&self.shared.handover);
-        self.shared.lent.store(self.stays_lent.get(), Relaxed);
+        let stays_lent = lock(&self.shared.handover);
+        self.shared.lent.store(*stays_lent, Relaxed);
     }
 }
 
@@ -148,13 +153,14 @@ impl<T> Borrower<T> {
         if !visits.is_multiple_of(2) || self.visits() != visits {
             return None;
         }
-        let _handover = lock(&shared.handover);
+        let mut stays_lent = lock(&shared.handover);
         // Still set means that the owner has not got in since the last barrier.
         if !shared.lent.swap(true, SeqCst) {
             fence(SeqCst);
-            if membarrier(MembarrierCommand::PrivateExpedited).is_err() {
-                shared.lent.store(false, Relaxed);
-                return None;
+            if let Err(error) = membarrier(MembarrierCommand::PrivateExpedited) {
+                log!(warn, %error, "membarrier is refused, so each call now takes a lock");
+                *stays_lent = true;
+                std::thread::sleep(STORES_VISIBLE_AFTER);
             }
         }
         if shared.visits.load(Acquire) != visits {
@@ -177,7 +183,7 @@ mod tests {
     #[test]
     fn nor_do_they_without_membarrier() {
         let baton = Baton::new(0);
-        baton.stays_lent.set(true);
+        *lock(&baton.shared.handover) = true;
         baton.shared.lent.store(true, Relaxed);
         take_turns(&baton);
         assert!(baton.try_enter().is_none());

@@ -9,7 +9,7 @@ pub(crate) use bell::{Bell, SEATS};
 pub(crate) use client::Dialler;
 pub use client::{Client, Outcome, Route};
 pub(crate) use pipe::{Arrival, LaneInfo, Pipe, Receiver, Sender};
-pub(crate) use server::Acceptor;
+pub(crate) use server::{Acceptor, Replies};
 pub use server::{Reply, Server};
 
 use verbus_proto::handshake::REASON_LEN_MAX;

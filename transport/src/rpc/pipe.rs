@@ -1,12 +1,17 @@
 //! A two-way connection between a client and one lane, on any fabric.
 
+use std::sync::Arc;
+
 use verbus_mempool::ring::Read;
-use verbus_proto::record::{self, Kind};
+use verbus_proto::fragment::Assembled;
+use verbus_proto::memory::OutOfMemory;
+use verbus_proto::record::{self, Kind, Record};
 
 use crate::counters::Row;
 use crate::error::{Error, Result, protocol};
-use crate::net::{NetReceiver, NetSender};
+use crate::net::{Lingerers, NetReceiver, NetSender};
 use crate::shm::{ShmReceiver, ShmSender};
+use crate::site::Site;
 
 /// The halves are apart so that a handler can send while it reads.
 pub(crate) struct Pipe {
@@ -44,7 +49,8 @@ pub(crate) enum Sender {
 }
 
 impl Sender {
-    /// Sends a record whose body is `id` and then `bytes`, or returns false for want of room.
+    /// Sends a record whose body is `id` and then `bytes`, or returns false for want of room or
+    /// of memory.
     #[inline]
     pub fn send(&mut self, kind: Kind, tag: u32, id: u64, bytes: &[u8]) -> bool {
         match self {
@@ -58,6 +64,30 @@ impl Sender {
         match self {
             Self::Shm(sender) => sender.has_room(8 + len),
             Self::Net(sender) => sender.has_room(8 + len),
+        }
+    }
+
+    /// Fails if `send` has room for `len` bytes, but no memory.
+    #[cold]
+    pub fn check_memory(&self, len: usize) -> Result<(), OutOfMemory> {
+        match self {
+            Self::Shm(_) => Ok(()),
+            Self::Net(sender) => sender.check_memory(8 + len),
+        }
+    }
+
+    /// Whether all that was sent would reach the peer if this process died now, or never can.
+    pub fn is_delivered(&self) -> bool {
+        match self {
+            Self::Shm(_) => true,
+            Self::Net(sender) => sender.is_delivered(),
+        }
+    }
+
+    /// Lets go of the connection, and has `lingerers` answer for what it has yet to deliver.
+    pub fn linger(self, site: &Arc<Site>, lingerers: &Arc<Lingerers>) {
+        if let Self::Net(sender) = self {
+            sender.linger(site, lingerers);
         }
     }
 
@@ -81,14 +111,49 @@ pub(crate) struct Letter<'a> {
     pub kind: Kind,
     pub schema: u32,
     pub id: u64,
-    /// The payload's length. If that is over a limit of the receiver's, `bytes` is not all of it.
-    pub len: usize,
     pub bytes: &'a [u8],
+}
+
+impl<'a> Letter<'a> {
+    #[inline]
+    fn parse(record: Record<'a>) -> Result<Self> {
+        let (id, bytes) = record::split_number(record.body).map_err(protocol)?;
+        Ok(Self {
+            kind: record.kind,
+            schema: record.tag,
+            id,
+            bytes,
+        })
+    }
+}
+
+/// A letter that was passed over, since it is over a limit or memory has run out.
+pub(crate) struct Unread {
+    pub kind: Kind,
+    pub id: u64,
+    /// The payload's length.
+    pub len: usize,
+    /// Whether it is the server's `reassembly` that may have had no room.
+    pub may_be_crowded_out: bool,
+}
+
+impl Unread {
+    #[cold]
+    fn parse(start: Record<'_>, len: usize, may_be_crowded_out: bool) -> Result<Self> {
+        let Letter { kind, id, .. } = Letter::parse(start)?;
+        Ok(Self {
+            kind,
+            id,
+            len: len.saturating_sub(8),
+            may_be_crowded_out,
+        })
+    }
 }
 
 /// What a receiver has next.
 pub(crate) enum Incoming<'a> {
     Letter(Letter<'a>),
+    Unread(Unread),
     /// A part of a letter; ask again.
     Part,
     Nothing,
@@ -104,26 +169,24 @@ impl Receiver {
     /// The error says why there will be no more.
     #[inline]
     pub fn next(&mut self) -> Result<Incoming<'_>> {
-        let read = match self {
-            Self::Shm(receiver) => receiver.next()?,
+        let unread = |start, len, may_be_crowded_out| {
+            Unread::parse(start, len, may_be_crowded_out).map(Incoming::Unread)
+        };
+        let record = match self {
+            Self::Shm(receiver) => match receiver.next()? {
+                Read::Record(record) => record,
+                Read::TooLarge(start, len) => return unread(start, len, false),
+                Read::Empty => return Ok(Incoming::Nothing),
+            },
             Self::Net(receiver) => match receiver.next()? {
-                Some(read) => read,
-                None => return Ok(Incoming::Part),
+                Some(Assembled::Whole(record)) => record,
+                Some(Assembled::TooLarge(start, len)) => return unread(start, len, true),
+                Some(Assembled::OutOfMemory(start, len)) => return unread(start, len, false),
+                Some(Assembled::Incomplete) => return Ok(Incoming::Part),
+                None => return Ok(Incoming::Nothing),
             },
         };
-        let (record, len) = match read {
-            Read::Record(record) => (record, record.body.len()),
-            Read::TooLarge(start, len) => (start, len),
-            Read::Empty => return Ok(Incoming::Nothing),
-        };
-        let (id, bytes) = record::split_number(record.body).map_err(protocol)?;
-        Ok(Incoming::Letter(Letter {
-            kind: record.kind,
-            schema: record.tag,
-            id,
-            len: len - 8,
-            bytes,
-        }))
+        Letter::parse(record).map(Incoming::Letter)
     }
 
     /// Gives the peer back the room of what has been read.

@@ -16,7 +16,7 @@ use crate::datagram::{Event, Unicast};
 use crate::doors::{Doors, Listeners, OpenDoor, Rebuff};
 use crate::error::Result;
 use crate::fabric::{Door, Surroundings, Ticket};
-use crate::lobby::ARRIVALS_PER_TURN;
+use crate::lobby::{ACCEPT_PAUSE, ARRIVALS_PER_TURN};
 use crate::logging::log;
 use crate::rdma::errors::{check_not_loopback, failed};
 use crate::rdma::listener;
@@ -129,7 +129,10 @@ impl Task for Answerer {
         self.is_watching = self.is_watching || turn.watch(&*self.channel).is_ok();
         for _ in 0..ARRIVALS_PER_TURN {
             let Ok(Some(event)) = self.channel.next_event() else {
-                return Next::Wait;
+                return match self.is_watching {
+                    true => Next::Wait,
+                    false => Next::At(turn.now + ACCEPT_PAUSE),
+                };
             };
             if let EventKind::Request(request, question) = event.kind {
                 // If the reply cannot be sent, the peer asks again.

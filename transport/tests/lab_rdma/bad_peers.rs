@@ -135,7 +135,7 @@ fn a_peer_reads_only_what_it_is_offered_and_writes_nothing() {
     let (mut server, address) = listener(&format!("rdma://{IP}:PORT?liveness=600s"));
     let server = &mut server;
     let mut log =
-        Log::new(64 << 10, 0).with_allocator(|len| Box::new(Buffer::unregistered(len).unwrap()));
+        Log::new(64 << 10, 0).with_allocator(|len| Some(Box::new(Buffer::unregistered(len).ok()?)));
     // The block that is offered has held a longer message on another topic.
     let used = [(); 3].map(|()| Arc::as_ptr(&append(&mut log, 1, 128 << 10, SECRET)));
     let block = append(&mut log, 2, OFFERED_LEN, OFFERED);

@@ -16,7 +16,7 @@ pub use calls::*;
 pub use child::*;
 pub use fabric::{Fabric, Place, run};
 pub use feed::{Feed, Seen};
-pub use memory::{heap_bytes, resident_bytes, thread_allocations};
+pub use memory::{Shortage, heap_bytes, resident_bytes, short_of_memory, thread_allocations};
 pub use node::WatchedNode;
 pub use payload::{check_payload, fill_payload, payload};
 pub use source::Source;

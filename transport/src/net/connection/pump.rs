@@ -18,8 +18,8 @@ pub(in crate::net) fn new_log(capacity: usize) -> Log {
     Log::new(capacity, 0).with_allocator(|len| {
         let pages = (len <= LENDABLE_LEN_MAX).then(|| Buffer::unregistered(len).ok());
         match pages.flatten() {
-            Some(pages) => Box::new(pages) as Box<dyn Memory>,
-            None => Box::new(vec![0; len]),
+            Some(pages) => Some(Box::new(pages) as Box<dyn Memory>),
+            None => Some(Box::new(memmap2::MmapMut::map_anon(len).ok()?)),
         }
     })
 }

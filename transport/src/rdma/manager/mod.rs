@@ -10,6 +10,7 @@ mod xrc;
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -26,11 +27,12 @@ use super::post::{Letter, Order, Post, Slot};
 use super::routes::Routes;
 use super::site::{Service, Site, Sites};
 use crate::address::Address;
+use crate::clock::earlier;
 use crate::control::{Next, Task, Turn};
 use crate::counters::Counters;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::{FRAME_LEN_MIN, NewLink, Ticket};
-use crate::logging::log;
+use crate::lobby::ACCEPT_PAUSE;
 use crate::runtime::Runtime;
 
 pub(super) struct Manager {
@@ -45,7 +47,7 @@ pub(super) struct Manager {
     generation: u8,
     /// When this turn began.
     now: Instant,
-    is_watching: bool,
+    is_watched: [bool; 3],
     channel: Arc<Channel>,
     devices: DeviceEvents,
     sites: Arc<Sites>,
@@ -70,7 +72,7 @@ impl Manager {
             parked: Vec::new(),
             generation: 0,
             now: Instant::now(),
-            is_watching: false,
+            is_watched: [false; 3],
             channel: Channel::new().map_err(failed)?,
             devices: DeviceEvents::new().map_err(|cause| Error::io("watch the devices", cause))?,
             sites,
@@ -294,16 +296,11 @@ impl Manager {
 
 impl Task for Manager {
     fn run(&mut self, turn: &Turn<'_>) -> Next {
-        if !std::mem::replace(&mut self.is_watching, true) {
-            let watched = [
-                turn.watch(&*self.channel),
-                turn.watch(&self.devices),
-                turn.watch(&*self.orders.reader),
-            ];
-            for error in watched.into_iter().filter_map(Result::err) {
-                log!(error, %error, "cannot wait for RDMA events");
-            }
-        }
+        let orders = self.orders.reader.as_fd();
+        let sources = [self.channel.as_fd(), self.devices.as_fd(), orders];
+        turn.keep_watching(sources, &mut self.is_watched);
+        // What the kernel will not watch is polled.
+        let retry = (self.is_watched.contains(&false)).then(|| turn.now + ACCEPT_PAUSE);
         self.devices.dispatch();
         self.orders.reader.clear();
         // Making a site can take long, so each step reads the clock.
@@ -314,7 +311,7 @@ impl Task for Manager {
             } else if let Ok(Some(event)) = self.channel.next_event() {
                 self.handle(event);
             } else {
-                return self.sweep().map_or(Next::Wait, Next::At);
+                return earlier(self.sweep(), retry).map_or(Next::Wait, Next::At);
             }
         }
     }

@@ -2,12 +2,13 @@
 
 use std::time::Instant;
 
+use verbus_proto::handshake::REASON_LEN_MAX;
 use verbus_proto::pending::Pending;
 use verbus_proto::record::{Kind, Malformed};
 
 use super::{Client, Dialler, InFlight, Outcome, Stage};
 use crate::counters::Counter;
-use crate::error::{CallError, Error, ErrorKind, protocol, too_large};
+use crate::error::{CallError, Error, ErrorKind, passed_over, protocol};
 use crate::rpc::pipe::Incoming;
 
 /// A spinning client looks at the clock once in this many polls.
@@ -76,26 +77,32 @@ impl Client {
                 if handled == limit {
                     break None;
                 }
-                let letter = match lane.receiver.next() {
-                    Ok(Incoming::Letter(letter)) => letter,
+                let (id, len, outcome) = match lane.receiver.next() {
+                    Ok(Incoming::Letter(letter)) => {
+                        let len = letter.bytes.len();
+                        let outcome = match letter.kind {
+                            Kind::REPLY if len <= self.len_max => Ok((letter.schema, letter.bytes)),
+                            Kind::REPLY => Err(unread(len, self.len_max)),
+                            Kind::FAILURE => Err(failed(letter.bytes)),
+                            _ => break Some(not_a_reply()),
+                        };
+                        (letter.id, len, outcome)
+                    }
+                    Ok(Incoming::Unread(it)) if matches!(it.kind, Kind::REPLY | Kind::FAILURE) => {
+                        (it.id, it.len, Err(unread(it.len, self.len_max)))
+                    }
+                    Ok(Incoming::Unread(_)) => break Some(not_a_reply()),
                     Ok(Incoming::Part) => continue,
                     Ok(Incoming::Nothing) => break None,
                     Err(cause) => break Some(cause),
                 };
-                let outcome = match letter.kind {
-                    Kind::REPLY if letter.len <= self.len_max => Ok((letter.schema, letter.bytes)),
-                    Kind::REPLY | Kind::FAILURE => {
-                        Err(failed(letter.kind, letter.bytes, letter.len, self.len_max))
-                    }
-                    _ => break Some(protocol(Malformed("something other than a reply"))),
-                };
                 if self
                     .pending
-                    .get_mut(letter.id)
+                    .get_mut(id)
                     .is_some_and(|request| request.stage == Stage::Sent(key))
                 {
-                    handle(&mut self.pending, letter.id, outcome);
-                    lane.row.count_received(1, letter.len);
+                    handle(&mut self.pending, id, outcome);
+                    lane.row.count_received(1, len);
                     handled += 1;
                 } else {
                     lane.row.add(Counter::LateReplies, 1);
@@ -174,11 +181,18 @@ impl Client {
 }
 
 #[cold]
-fn failed(kind: Kind, bytes: &[u8], len: usize, len_max: usize) -> CallError {
-    match kind {
-        Kind::FAILURE => CallError::Failed(String::from_utf8_lossy(bytes).into()),
-        _ => CallError::OutcomeUnknown(
-            Error::new(ErrorKind::TooLarge, too_large(len, len_max)).at("the reply"),
-        ),
-    }
+fn failed(reason: &[u8]) -> CallError {
+    let reason = &reason[..reason.len().min(REASON_LEN_MAX)];
+    CallError::Failed(String::from_utf8_lossy(reason).into())
+}
+
+/// Why a reply of `len` bytes was passed over.
+#[cold]
+pub(super) fn unread(len: usize, len_max: usize) -> CallError {
+    CallError::OutcomeUnknown(passed_over(len, len_max).at("the reply"))
+}
+
+#[cold]
+fn not_a_reply() -> Error {
+    protocol(Malformed("something other than a reply"))
 }

@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use verbus_proto::memory;
 use verbus_proto::record::Kind;
 
 use super::{Client, InFlight, Lane, Route, Stage, Unsent};
@@ -87,6 +88,9 @@ impl Client {
                 lane.row.count_sent(bytes.len());
                 return Ok(Some(key));
             }
+            if !sender.is_closed() {
+                sender.check_memory(bytes.len())?;
+            }
         }
         Ok(None)
     }
@@ -116,7 +120,7 @@ impl Client {
             id,
             route,
             schema,
-            bytes: bytes.to_vec(),
+            bytes: memory::copy(bytes)?,
         });
         Ok(Stage::Unsent)
     }

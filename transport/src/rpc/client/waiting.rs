@@ -2,6 +2,9 @@
 
 use std::time::Instant;
 
+use verbus_proto::memory;
+
+use super::receiving::unread;
 use super::{Client, KeptOutcome, Route, Stage, Unsent};
 use crate::error::{CallError, Error, ErrorKind, SendError};
 use crate::reactor::Ready;
@@ -35,7 +38,11 @@ impl Client {
                     .get_mut(id)
                     .into_iter()
                     .for_each(|request| request.stage = Stage::Ended);
-                arrived.push((id, outcome.map(|(schema, bytes)| (schema, bytes.to_vec()))));
+                let kept = outcome.and_then(|(schema, bytes)| match memory::copy(bytes) {
+                    Ok(copy) => Ok((schema, copy)),
+                    Err(_) => Err(unread(bytes.len(), usize::MAX)),
+                });
+                arrived.push((id, kept));
             });
             self.ended.extend(arrived);
             let index = self.ended.iter().rposition(|(id, _)| Some(*id) == ours);

@@ -1,23 +1,25 @@
 //! One service on one lane: taking its clients in turn.
 
+mod delivery;
 mod parking;
 mod reply;
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Instant;
 
 use verbus_proto::record::{Kind, Malformed};
 
+pub(crate) use self::delivery::Replies;
 use self::parking::Parking;
 pub use self::reply::Reply;
 use self::reply::{Common, Return};
-use super::pipe::{Incoming, Pipe, Receiver};
+use super::pipe::{Incoming, Pipe, Receiver, Unread};
 use crate::address::{Options, Wait};
-use crate::error::{Error, ErrorKind, protocol, too_large};
-use crate::events::Event;
-use crate::net::NetAcceptor;
+use crate::error::{Error, passed_over, protocol};
+use crate::net::{Lingerers, NetAcceptor};
 use crate::reactor::{Reactor, Ready};
 use crate::shm::ShmAcceptor;
 use crate::site::Listed;
@@ -46,25 +48,35 @@ pub struct Server {
     active: VecDeque<usize>,
     parking: Parking,
     common: Rc<Common>,
+    lingerers: Arc<Lingerers>,
     acceptor: Acceptor,
     listed: Listed,
     reactor: Rc<Reactor>,
 }
 
 impl Server {
-    pub(crate) fn new(reactor: &Rc<Reactor>, listed: Listed, acceptor: Acceptor) -> Self {
+    pub(crate) fn new(
+        reactor: &Rc<Reactor>,
+        listed: Listed,
+        acceptor: Acceptor,
+        replies: &Replies,
+    ) -> Self {
         let options = &listed.site.address.options;
+        let common = Rc::new(Common {
+            len_max: options.max_message,
+            unanswered_max: options.in_flight,
+            reactor: Rc::downgrade(reactor),
+            ways: RefCell::default(),
+            blocked: RefCell::default(),
+            has_overflow: Cell::new(false),
+        });
+        replies.add(&common);
         Self {
             guests: Vec::new(),
             active: VecDeque::new(),
             parking: Parking::default(),
-            common: Rc::new(Common {
-                len_max: options.max_message,
-                unanswered_max: options.in_flight,
-                reactor: Rc::downgrade(reactor),
-                blocked: RefCell::default(),
-                has_overflow: Cell::new(false),
-            }),
+            common,
+            lingerers: Arc::clone(&replies.lingerers),
             acceptor,
             listed,
             reactor: Rc::clone(reactor),
@@ -85,7 +97,7 @@ impl Server {
             self.unpark();
         }
         if self.common.has_overflow.get() {
-            self.flush();
+            self.common.flush();
         }
         let mut handled = 0;
         for _ in 0..self.active.len() {
@@ -120,12 +132,19 @@ impl Server {
                 Ok(Incoming::Letter(letter)) if letter.kind == Kind::REQUEST => {
                     let reply = guest.way.reply_to(letter.id);
                     *handled += 1;
-                    if letter.len > self.common.len_max || letter.len != letter.bytes.len() {
-                        reply.fail(&unreadable(letter.len, &self.listed.site.address.options));
+                    let len = letter.bytes.len();
+                    if len > self.common.len_max {
+                        reply.fail(&passed_over(len, self.common.len_max).to_string());
                     } else {
                         handle(letter.schema, letter.bytes, reply);
-                        guest.way.row.count_received(1, letter.len);
+                        guest.way.row.count_received(1, len);
                     }
+                    continue;
+                }
+                Ok(Incoming::Unread(request)) if request.kind == Kind::REQUEST => {
+                    *handled += 1;
+                    let reason = unreadable(&request, &self.listed.site.address.options);
+                    guest.way.reply_to(request.id).fail(&reason);
                     continue;
                 }
                 Ok(Incoming::Part) => continue,
@@ -133,7 +152,9 @@ impl Server {
                     is_dry = true;
                     break;
                 }
-                Ok(Incoming::Letter(_)) => protocol(Malformed("something other than a request")),
+                Ok(Incoming::Letter(_) | Incoming::Unread(_)) => {
+                    protocol(Malformed("something other than a request"))
+                }
                 Err(cause) => cause,
             };
             self.dismiss(index, failure);
@@ -223,24 +244,18 @@ impl Server {
         guests.fold(false, |any, guest| ask(&guest.way) | any)
     }
 
-    #[cold]
-    fn flush(&self) {
-        let mut blocked = self.common.blocked.borrow_mut();
-        blocked.retain(|index| self.guests[*index].iter().any(|guest| guest.way.flush()));
-        self.common.has_overflow.set(!blocked.is_empty());
-    }
-
     /// The thread's reactor.
     pub fn reactor(&self) -> &Reactor {
         &self.reactor
     }
 }
 
-/// Why a request of `len` bytes was passed over.
+/// Why a request was passed over.
 #[cold]
-fn unreadable(len: usize, options: &Options) -> String {
-    if len > options.max_message {
-        return too_large(len, options.max_message);
+fn unreadable(request: &Unread, options: &Options) -> String {
+    let len = request.len;
+    if len > options.max_message || !request.may_be_crowded_out {
+        return passed_over(len, options.max_message).to_string();
     }
     format!(
         "a request of {len} bytes does not fit in the {} that the server has for those still \
@@ -299,24 +314,22 @@ impl Ready for Flushable<'_> {
 impl Drop for Server {
     fn drop(&mut self) {
         let site = &self.listed.site;
-        self.flush();
+        self.common.flush();
         while self.common.has_overflow.get() {
-            if !self
-                .reactor
-                .wait(Wait::Block, site.address.options.linger, &Flushable(self))
+            let (before, linger) = (self.common.frames_sent(), site.address.options.linger);
+            if !self.reactor.wait(Wait::Block, linger, &Flushable(self))
+                && self.common.frames_sent() == before
             {
-                let cause = Error::new(
-                    ErrorKind::TimedOut,
-                    "closed with replies that a client did not take",
-                );
-                site.report(Event::Warning(cause.at(&site.address)));
+                self.lingerers.give_up(site);
                 break;
             }
-            self.flush();
+            self.common.flush();
         }
         for Guest { receiver, way } in self.guests.drain(..).flatten() {
             drop(receiver);
-            way.close();
+            if let Some(sender) = way.close() {
+                sender.linger(site, &self.lingerers);
+            }
         }
     }
 }

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use std::rc::{Rc, Weak};
 
 use verbus_proto::handshake::{REASON_LEN_MAX, cut};
+use verbus_proto::memory::{self, OutOfMemory};
 use verbus_proto::record::Kind;
 
 use crate::counters::{Counter, Row};
@@ -17,12 +18,31 @@ pub(super) struct Common {
     pub len_max: usize,
     pub unanswered_max: usize,
     pub reactor: Weak<Reactor>,
+    /// By the server's number for each client.
+    pub ways: RefCell<Vec<Weak<Return>>>,
     /// The clients with replies that their pipes could not take, and whether there are any.
     pub blocked: RefCell<Vec<usize>>,
     pub has_overflow: Cell<bool>,
 }
 
 impl Common {
+    pub fn ways(&self) -> Vec<Rc<Return>> {
+        self.ways.borrow().iter().flat_map(Weak::upgrade).collect()
+    }
+
+    /// Changes while any client on a network takes its replies.
+    pub fn frames_sent(&self) -> u64 {
+        self.ways().iter().map(|way| way.frames_sent()).sum()
+    }
+
+    /// Sends the replies that have waited, as far as there is room.
+    #[cold]
+    pub fn flush(&self) {
+        let (ways, mut blocked) = (self.ways.borrow(), self.blocked.borrow_mut());
+        blocked.retain(|index| ways[*index].upgrade().is_some_and(|way| way.flush()));
+        self.has_overflow.set(!blocked.is_empty());
+    }
+
     /// A reply has given the server work, and a task may be waiting on it that did not send it.
     #[cold]
     fn stir(&self) {
@@ -39,6 +59,18 @@ struct Overflow {
     schema: u32,
     id: u64,
     bytes: Vec<u8>,
+}
+
+impl Overflow {
+    /// What the client gets in place of a reply for which there is no memory.
+    fn failure(id: u64, cause: OutOfMemory) -> Self {
+        Self {
+            kind: Kind::FAILURE,
+            schema: 0,
+            id,
+            bytes: cause.to_string().into(),
+        }
+    }
 }
 
 #[derive(Default)]
@@ -60,12 +92,17 @@ pub(super) struct Return {
 impl Return {
     pub fn new(sender: Sender, row: Row, index: usize, common: &Rc<Common>) -> Rc<Self> {
         let (sender, overflow) = (Some(sender), VecDeque::new());
-        Rc::new(Self {
+        let way = Rc::new(Self {
             outlet: RefCell::new(Outlet { sender, overflow }),
             row,
             index,
             common: Rc::clone(common),
-        })
+        });
+        let mut ways = common.ways.borrow_mut();
+        let len = ways.len().max(index + 1);
+        ways.resize_with(len, Weak::new);
+        ways[index] = Rc::downgrade(&way);
+        way
     }
 
     /// The handle that answers request `id`.
@@ -90,45 +127,63 @@ impl Return {
         Rc::strong_count(self) > self.common.unanswered_max
     }
 
-    /// Lets go of the connection, which replies that are still kept must not keep.
-    pub fn close(&self) {
-        if !self.outlet.take().overflow.is_empty() {
+    /// Gives up the connection, which replies that are still kept must not keep.
+    pub fn close(&self) -> Option<Sender> {
+        let Outlet { sender, overflow } = self.outlet.take();
+        if !overflow.is_empty() {
             let mut blocked = self.common.blocked.borrow_mut();
             blocked.retain(|index| *index != self.index);
         }
+        sender
     }
 
     #[inline]
-    fn send(self: &Rc<Self>, kind: Kind, schema: u32, id: u64, bytes: &[u8]) {
+    fn send(
+        self: &Rc<Self>,
+        kind: Kind,
+        schema: u32,
+        id: u64,
+        bytes: &[u8],
+    ) -> Result<(), OutOfMemory> {
         let Outlet {
             sender: Some(sender),
             overflow,
         } = &mut *self.outlet.borrow_mut()
         else {
-            return;
+            return Ok(());
         };
         if !overflow.is_empty() || !sender.send(kind, schema, id, bytes) {
-            if overflow.is_empty() {
-                self.common.blocked.borrow_mut().push(self.index);
-                self.common.stir();
-            }
-            overflow.push_back(Overflow {
-                kind,
-                schema,
-                id,
-                bytes: bytes.to_vec(),
-            });
-            self.common.has_overflow.set(true);
-            self.row.add(Counter::BackPressured, 1);
+            let copy = sender.check_memory(bytes.len());
+            let reply = copy
+                .and_then(|()| memory::copy(bytes))
+                .map(|bytes| Overflow {
+                    kind,
+                    schema,
+                    id,
+                    bytes,
+                });
+            self.keep(overflow, reply?);
         }
         self.row.count_sent(bytes.len());
         if self.is_owed_too_many() {
             self.common.stir();
         }
+        Ok(())
+    }
+
+    #[cold]
+    fn keep(&self, overflow: &mut VecDeque<Overflow>, reply: Overflow) {
+        if overflow.is_empty() {
+            self.common.blocked.borrow_mut().push(self.index);
+            self.common.stir();
+        }
+        overflow.push_back(reply);
+        self.common.has_overflow.set(true);
+        self.row.add(Counter::BackPressured, 1);
     }
 
     /// Sends what has waited, and returns whether some still does.
-    pub fn flush(&self) -> bool {
+    fn flush(&self) -> bool {
         let Outlet {
             sender: Some(sender),
             overflow,
@@ -136,17 +191,26 @@ impl Return {
         else {
             return false;
         };
-        while let Some(Overflow {
-            kind,
-            schema,
-            id,
-            bytes,
-        }) = overflow.front()
-            && (sender.is_closed() || sender.send(*kind, *schema, *id, bytes))
-        {
-            overflow.pop_front();
+        while let Some(first) = overflow.front_mut() {
+            if sender.is_closed() || sender.send(first.kind, first.schema, first.id, &first.bytes) {
+                overflow.pop_front();
+            } else if let Err(cause) = sender.check_memory(first.bytes.len()) {
+                *first = Overflow::failure(first.id, cause);
+            } else {
+                break;
+            }
         }
         !overflow.is_empty()
+    }
+
+    /// Whether the client's host has every reply, or the client has gone.
+    pub fn is_delivered(&self) -> bool {
+        let Outlet { sender, overflow } = &*self.outlet.borrow();
+        overflow.is_empty() && sender.as_ref().is_none_or(Sender::is_delivered)
+    }
+
+    pub fn frames_sent(&self) -> u64 {
+        self.row.get(Counter::FramesSent)
     }
 
     pub fn can_flush(&self) -> bool {
@@ -180,20 +244,17 @@ pub struct Reply {
 }
 
 impl Reply {
-    /// Answers. A reply that is too large becomes an error for the client too.
+    /// Answers. A reply that is too large, or finds no memory, becomes an error for the client too.
     #[inline]
     pub fn send(mut self, schema: u32, bytes: &[u8]) -> Result<(), SendError> {
         let Some(way) = self.way.take() else {
             return Ok(());
         };
-        let checked = SendError::check_len(bytes.len(), way.common.len_max);
-        match checked {
-            Ok(()) => way.send(Kind::REPLY, schema, self.id, bytes),
-            Err(cause) => Self {
-                way: Some(way),
-                id: self.id,
-            }
-            .fail(&cause.to_string()),
+        let checked = SendError::check_len(bytes.len(), way.common.len_max)
+            .and_then(|()| Ok(way.send(Kind::REPLY, schema, self.id, bytes)?));
+        if let Err(cause) = checked {
+            let (way, id) = (Some(way), self.id);
+            Self { way, id }.fail(&cause.to_string());
         }
         checked
     }
@@ -201,12 +262,9 @@ impl Reply {
     /// Answers with an error.
     pub fn fail(mut self, reason: &str) {
         if let Some(way) = self.way.take() {
-            way.send(
-                Kind::FAILURE,
-                0,
-                self.id,
-                cut(reason, REASON_LEN_MAX).as_bytes(),
-            );
+            let reason = cut(reason, REASON_LEN_MAX).as_bytes();
+            // With no memory even for that, the request ends at its deadline.
+            let _ = way.send(Kind::FAILURE, 0, self.id, reason);
         }
     }
 }
