@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use verbus_transport::address::Wait;
 use verbus_transport::clock::after;
+use verbus_transport::fork::PerProcess;
 use verbus_transport::rpc::{self, Route};
 
 use crate::{CallError, Codec, Error, OwnedPayload, Payload, Result, Schema, SendError};
@@ -64,7 +65,7 @@ impl From<u64> for RequestId {
 /// # Ok::<(), verbus::Error>(())
 /// ```
 pub struct Client {
-    pub(crate) inner: rpc::Client,
+    pub(crate) inner: PerProcess<rpc::Client>,
     pub(crate) mode: Wait,
     pub(crate) route: Route,
 }
@@ -72,7 +73,7 @@ pub struct Client {
 impl Client {
     pub(crate) fn new(inner: rpc::Client, mode: Wait) -> Self {
         Self {
-            inner,
+            inner: inner.into(),
             mode,
             route: Route::Any,
         }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use verbus_transport::fork::Checked;
 use verbus_transport::runtime::Runtime;
 use verbus_transport::site::Hooks;
 
@@ -11,7 +12,10 @@ use crate::{Node, Peer, Result};
 ///
 /// It can be cloned and sent to other threads, and every context of a process shares the same
 /// control thread. That thread takes the CPUs of whoever starts it, so make a context before you
-/// pin. After a bare `fork` the child must not use, or drop, what it inherited; `exec` is safe.
+/// pin.
+///
+/// A forked child makes a context of its own. A context or handle that it inherited panics if it
+/// sends, receives or closes, and does nothing when it is dropped.
 ///
 /// ```
 /// let context = verbus::Context::new()?;
@@ -23,12 +27,12 @@ use crate::{Node, Peer, Result};
 /// # Ok::<(), verbus::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Context(Arc<Runtime>);
+pub struct Context(Checked<Arc<Runtime>>);
 
 impl Context {
     /// Starts the control thread, unless the process has one already.
     pub fn new() -> Result<Self> {
-        Runtime::shared().map(Self)
+        Runtime::shared().map(|runtime| Self(runtime.into()))
     }
 
     /// Makes a node for this thread on `address`, such as `shm://prices` or

@@ -3,6 +3,7 @@
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::rc::Rc;
 
+use verbus_transport::fork::Checked;
 use verbus_transport::reactor;
 
 use crate::Waitable;
@@ -29,7 +30,7 @@ use crate::wait::Any;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone)]
-pub struct Doorbell(pub(crate) Rc<reactor::Doorbell>);
+pub struct Doorbell(pub(crate) Checked<Rc<reactor::Doorbell>>);
 
 impl Doorbell {
     /// Clears the descriptor, and makes it readable once any of `handles` may be ready. Returns

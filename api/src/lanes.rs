@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use rustix::thread::{CpuSet, sched_setaffinity};
 
+use verbus_transport::fork::PerProcess;
+
 use crate::{
     Context, Error, ErrorKind, Event, NodeOptions, Payload, Reply, Result, Signal, wait_any,
 };
@@ -108,7 +110,7 @@ impl Lanes {
         let (place, query) = address.split_once('?').unwrap_or((address, ""));
         let mut running = RunningLanes {
             address: place.into(),
-            threads: Vec::new(),
+            threads: Vec::new().into(),
         };
         let handler_for = Arc::new(handler_for);
         // Even with no lanes one is tried, for the error that says how many there may be.
@@ -185,7 +187,7 @@ impl Lanes {
 #[must_use = "dropping it stops the server"]
 pub struct RunningLanes {
     address: String,
-    threads: Vec<(Signal, JoinHandle<()>)>,
+    threads: PerProcess<Vec<(Signal, JoinHandle<()>)>>,
 }
 
 impl RunningLanes {
@@ -197,6 +199,9 @@ impl RunningLanes {
 
 impl Drop for RunningLanes {
     fn drop(&mut self) {
+        if self.threads.is_inherited() {
+            return;
+        }
         self.threads.iter().for_each(|(stop, _)| stop.raise());
         // A lane that panicked has said so, and its clients have seen it go.
         self.threads

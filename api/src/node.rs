@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use verbus_transport::fork::Checked;
 use verbus_transport::node;
 
 use crate::{
@@ -30,11 +31,11 @@ use crate::{
 /// node.close()?;
 /// # Ok::<(), verbus::Error>(())
 /// ```
-pub struct Node(pub(crate) node::Node);
+pub struct Node(pub(crate) Checked<node::Node>);
 
 impl Node {
     pub(crate) fn new(inner: node::Node) -> Self {
-        Self(inner)
+        Self(inner.into())
     }
 
     /// The address without its options. Once the node listens, port 0 is replaced by the real one.
@@ -87,7 +88,7 @@ impl Node {
             .0
             .subscriber(patterns.into_iter().map(Into::into).collect())?;
         Ok(Subscriber {
-            inner,
+            inner: inner.into(),
             mode: self.0.wait_mode(),
         })
     }
@@ -98,7 +99,7 @@ impl Node {
     /// them all.
     pub fn server(&self, service: &str) -> Result<Server> {
         Ok(Server {
-            inner: self.0.server(service)?,
+            inner: self.0.server(service)?.into(),
             mode: self.0.wait_mode(),
         })
     }
@@ -144,7 +145,7 @@ impl Node {
 
     /// The descriptor on which another event loop waits for this thread's handles.
     pub fn doorbell(&self) -> Result<Doorbell> {
-        self.0.reactor().doorbell().map(Doorbell)
+        Ok(Doorbell(self.0.reactor().doorbell()?.into()))
     }
 
     /// Waits until everything that the publishers accepted has reached every subscriber's host,

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use verbus_transport::address::Wait;
+use verbus_transport::fork::PerProcess;
 use verbus_transport::node::Node;
 use verbus_transport::stream::{self, Stream};
 
@@ -42,7 +43,7 @@ use crate::{Codec, Result, SendError, StreamId};
 /// # Ok::<(), verbus::Error>(())
 /// ```
 pub struct Publisher {
-    pub(crate) stream: Rc<Stream>,
+    pub(crate) stream: PerProcess<Rc<Stream>>,
     topic: u32,
     pub(crate) mode: Wait,
 }
@@ -51,7 +52,7 @@ impl Publisher {
     pub(crate) fn new(node: &Node, topic: &str, schema: u32) -> Result<Self> {
         let (stream, topic) = node.publisher(topic, schema)?;
         Ok(Self {
-            stream,
+            stream: stream.into(),
             topic,
             mode: node.wait_mode(),
         })
@@ -100,7 +101,7 @@ impl Publisher {
     /// out in pieces as it grows, and one inside another ends with the outer one.
     pub fn batch(&self) -> Batch {
         self.stream.batch(true);
-        Batch(Rc::clone(&self.stream))
+        Batch(self.stream.clone())
     }
 
     /// Gives every subscriber a [`Gap`](crate::Gap) of `count`, in order with the messages. It is
@@ -113,7 +114,7 @@ impl Publisher {
     pub fn wait(&self, timeout: Duration) -> bool {
         self.stream
             .reactor()
-            .wait(self.mode, timeout, &*self.stream)
+            .wait(self.mode, timeout, &**self.stream)
     }
 
     /// How many subscribers the node's stream has, whatever their patterns.
@@ -164,11 +165,13 @@ impl DerefMut for Loan<'_> {
 
 /// Holds a node's messages back so that they share frames. Dropping it sends them.
 #[must_use = "the batch ends when this is dropped"]
-pub struct Batch(Rc<Stream>);
+pub struct Batch(PerProcess<Rc<Stream>>);
 
 impl Drop for Batch {
     fn drop(&mut self) {
-        self.0.batch(false);
+        if !self.0.is_inherited() {
+            self.0.batch(false);
+        }
     }
 }
 

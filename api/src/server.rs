@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use verbus_transport::address::Wait;
+use verbus_transport::fork::PerProcess;
 use verbus_transport::rpc;
 
 use crate::{Codec, Payload, Schema, SendError};
@@ -38,7 +39,7 @@ use crate::{Codec, Payload, Schema, SendError};
 /// # Ok::<(), verbus::Error>(())
 /// ```
 pub struct Server {
-    pub(crate) inner: rpc::Server,
+    pub(crate) inner: PerProcess<rpc::Server>,
     pub(crate) mode: Wait,
 }
 

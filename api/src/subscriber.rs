@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use verbus_transport::address::Wait;
+use verbus_transport::fork::PerProcess;
 use verbus_transport::subscriber;
 
 use crate::Item;
@@ -34,7 +35,7 @@ use crate::Item;
 /// # Ok::<(), verbus::Error>(())
 /// ```
 pub struct Subscriber {
-    pub(crate) inner: subscriber::Subscriber,
+    pub(crate) inner: PerProcess<subscriber::Subscriber>,
     pub(crate) mode: Wait,
 }
 

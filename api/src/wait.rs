@@ -49,7 +49,7 @@ waitable! {
     Subscriber: this => &this.inner, Some((this.inner.reactor(), this.mode));
     Server: this => &this.inner, Some((this.inner.reactor(), this.mode));
     Client: this => &this.inner, Some((this.inner.reactor(), this.mode));
-    Publisher: this => &*this.stream, Some((this.stream.reactor(), this.mode));
+    Publisher: this => &**this.stream, Some((this.stream.reactor(), this.mode));
     Node: this => &this.0, Some((this.0.reactor(), this.0.wait_mode()));
     Signal: this => &*this.0, None;
 }

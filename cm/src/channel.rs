@@ -5,6 +5,7 @@ use std::ptr::{self, NonNull};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rdma_sys as sys;
+use verbus_verbs::fork;
 
 use crate::{Error, Event, Result};
 
@@ -24,10 +25,16 @@ unsafe impl Sync for Channel {}
 impl Channel {
     /// Opens a channel. Fails with `ENODEV` on a host that has no RDMA device.
     pub fn new() -> Result<Arc<Self>> {
-        // SAFETY: no preconditions.
-        let raw = unsafe { sys::rdma_create_event_channel() };
+        let raw = fork::opening(|| {
+            // SAFETY: no preconditions.
+            let raw = unsafe { sys::rdma_create_event_channel() };
+            let raw = Error::non_null("rdma_create_event_channel", raw)?;
+            // SAFETY: just made.
+            fork::withhold(unsafe { raw.as_ref() }.fd);
+            Ok(raw)
+        })?;
         let channel = Self {
-            raw: Error::non_null("rdma_create_event_channel", raw)?,
+            raw,
             turn: Mutex::default(),
         };
         verbus_verbs::set_nonblocking(channel.as_fd().as_raw_fd())?;

@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use rdma_sys as sys;
-use verbus_verbs::Device;
+use verbus_verbs::{Device, fork};
 
 use crate::{Error, Result};
 
@@ -21,6 +21,19 @@ unsafe impl Sync for Contexts {}
 
 impl Contexts {
     fn get() -> Result<Self> {
+        fork::opening(|| {
+            let contexts = Self::list()?;
+            for context in contexts.iter() {
+                // SAFETY: the list keeps its contexts open.
+                let context = unsafe { context.as_ref() };
+                fork::withhold(context.cmd_fd);
+                fork::withhold(context.async_fd);
+            }
+            Ok(contexts)
+        })
+    }
+
+    fn list() -> Result<Self> {
         let mut len = 0;
         // SAFETY: `len` is a valid place for the count.
         let list = Error::non_null("rdma_get_devices", unsafe {

@@ -3,6 +3,7 @@
 //! Internal to verbus; not a stable interface.
 
 mod buffer;
+pub mod fork;
 mod pool;
 mod region;
 pub mod ring;

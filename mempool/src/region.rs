@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
+use crate::fork::Withheld;
+
 const HUGE_PAGE: usize = 2 << 20;
 
 /// What a device needs to name registered memory.
@@ -51,6 +53,7 @@ impl Registrar for Unregistered {
 pub(crate) struct Region {
     // Declared first: the device must let go before the memory is unmapped.
     registration: Box<dyn Registration>,
+    _withheld: Withheld,
     map: Arc<MmapRaw>,
     on_huge_pages: bool,
 }
@@ -62,12 +65,14 @@ impl Region {
             None => (map_ordinary(len)?, false),
         };
         // A child must not share pages that a device writes, nor make ours copy-on-write.
-        map.advise(Advice::DontFork)?;
+        // SAFETY: `Self` drops the mapping after this, and it holds plain bytes.
+        let _withheld = unsafe { Withheld::new(map.as_mut_ptr(), map.len(), None) }?;
         let start = NonNull::new(map.as_mut_ptr()).ok_or(io::ErrorKind::OutOfMemory)?;
         // SAFETY: `Self` owns the mapping and drops it after the registration.
         let registration = unsafe { registrar.register(start, len) }?;
         Ok(Self {
             registration,
+            _withheld,
             map: Arc::new(map),
             on_huge_pages,
         })

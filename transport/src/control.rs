@@ -6,14 +6,16 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::thread::{self, JoinHandle, ThreadId};
+use std::sync::mpsc::{self, Sender};
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use crossbeam::channel::{Sender, bounded};
 use crossbeam::queue::SegQueue;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Registry, Token, Waker};
+use rustix::thread::{Pid, gettid};
 
+use crate::fork;
 use crate::logging::log;
 
 const WAKER: Token = Token(usize::MAX);
@@ -103,7 +105,8 @@ struct Orders {
     next_id: AtomicUsize,
     /// Set while the thread takes orders.
     running: AtomicBool,
-    thread: std::sync::OnceLock<ThreadId>,
+    /// Not a `ThreadId`, which cannot be had in the last destructors of a thread.
+    thread: std::sync::OnceLock<Pid>,
 }
 
 impl Orders {
@@ -129,7 +132,7 @@ impl Orders {
     }
 
     fn on_control_thread(&self) -> bool {
-        self.thread.get() == Some(&thread::current().id())
+        self.thread.get() == Some(&gettid())
     }
 }
 
@@ -180,7 +183,7 @@ impl Drop for TaskHandle {
         if self.detached {
             return;
         }
-        let (gone, wait) = bounded(0);
+        let (gone, wait) = mpsc::channel();
         self.waker.orders.give(Order::Cancel(self.waker.id, gone));
         if !self.waker.orders.on_control_thread() {
             let _ = wait.recv_timeout(CANCEL_WAIT_MAX);
@@ -215,7 +218,7 @@ impl Control {
         let thread = thread::Builder::new().name("verbus-control".into());
         Ok(Self {
             orders,
-            thread: Some(thread.spawn(|| scheduler.run())?),
+            thread: Some(fork::spawn(thread, || scheduler.run())?),
         })
     }
 
@@ -227,13 +230,10 @@ impl Control {
 
 impl Drop for Control {
     fn drop(&mut self) {
-        self.orders.give(Order::Stop);
-        if let Some(thread) = self
-            .thread
-            .take()
-            .filter(|_| !self.orders.on_control_thread())
-        {
-            let _ = thread.join();
+        let stop = || self.orders.give(Order::Stop);
+        match self.thread.take() {
+            Some(thread) if !self.orders.on_control_thread() => fork::join(thread, stop),
+            _ => stop(),
         }
     }
 }
@@ -248,7 +248,7 @@ struct Scheduler {
 
 impl Scheduler {
     fn run(mut self) {
-        let _ = self.orders.thread.set(thread::current().id());
+        let _ = self.orders.thread.set(gettid());
         let mut events = Events::with_capacity(256);
         loop {
             let next = self.timers.first();
@@ -358,7 +358,7 @@ mod tests {
                 std::panic::resume_unwind(Box::new("on purpose"))
             }
         }
-        let (control, (report, runs)) = (Control::start().unwrap(), bounded(8));
+        let (control, (report, runs)) = (Control::start().unwrap(), mpsc::channel());
         let _doomed = control.spawn(Panicking);
         let _probe = control.spawn(Probe(report, Arc::new(Wakeup::new().unwrap()), 0));
         assert_eq!(runs.recv_timeout(Duration::from_secs(30)), Ok(1));
@@ -367,7 +367,7 @@ mod tests {
     #[test]
     fn a_task_runs_for_timers_wakes_and_descriptors_until_it_is_dropped() {
         let (control, fd) = (Control::start().unwrap(), Arc::new(Wakeup::new().unwrap()));
-        let (report, runs) = bounded(8);
+        let (report, runs) = mpsc::channel();
         let task = control.spawn(Probe(report, Arc::clone(&fd), 0));
         let next = || runs.recv_timeout(Duration::from_secs(30));
         assert_eq!((next(), next()), (Ok(1), Ok(2)));

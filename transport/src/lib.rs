@@ -36,3 +36,5 @@ pub mod subscriber;
 #[cfg(feature = "rdma")]
 pub mod ud;
 pub mod wakeup;
+
+pub use verbus_mempool::fork;

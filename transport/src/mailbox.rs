@@ -1,16 +1,17 @@
 //! How the control thread hands things to a polling thread.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 
 use crossbeam::queue::ArrayQueue;
 
+use crate::fork::Flag;
 use crate::wakeup::Wakeup;
 
 /// A bounded queue with one reader, which pays one load to see that it is empty.
 #[derive(Debug)]
 pub struct Mailbox<T> {
-    has_mail: AtomicBool,
+    has_mail: Flag,
     queue: ArrayQueue<T>,
     reader: Arc<Wakeup>,
 }
@@ -18,11 +19,14 @@ pub struct Mailbox<T> {
 impl<T> Mailbox<T> {
     /// Makes a mailbox whose posts signal `reader`.
     pub fn new(capacity: usize, reader: Arc<Wakeup>) -> Arc<Self> {
-        Arc::new(Self {
-            has_mail: AtomicBool::new(false),
+        let mailbox = Arc::new(Self {
+            has_mail: Flag::default(),
             queue: ArrayQueue::new(capacity),
             reader,
-        })
+        });
+        // SAFETY: nothing takes a mailbox out of its `Arc`.
+        unsafe { mailbox.has_mail.raise_in_children() };
+        mailbox
     }
 
     /// Queues a letter and wakes the reader. A full mailbox hands the letter back.
@@ -42,6 +46,7 @@ impl<T> Mailbox<T> {
 
     /// The oldest letter.
     pub fn take(&self) -> Option<T> {
+        self.has_mail.check_process();
         self.has_mail.swap(false, Ordering::AcqRel);
         let letter = self.queue.pop()?;
         // The reader may stop here, with more to come.

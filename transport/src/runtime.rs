@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use crate::control::Control;
 use crate::counters::Counters;
 use crate::error::{Error, Result};
+use crate::fork::{self, PerProcess};
 
 /// The control thread, the counters, and whatever each fabric keeps once per context.
 ///
@@ -38,15 +39,18 @@ impl Runtime {
     /// The process's runtime, started if nobody holds it now. With only one, every node of a
     /// thread shares one reactor, and lanes share a port whoever made them.
     pub fn shared() -> Result<Arc<Self>> {
-        static SHARED: Mutex<(u32, Weak<Runtime>)> = Mutex::new((0, Weak::new()));
-        let (mut shared, process) = (lock(&SHARED), std::process::id());
-        // A forked child has the parent's runtime, but not its threads.
-        if let Some(runtime) = (shared.0 == process).then(|| shared.1.upgrade()).flatten() {
-            return Ok(runtime);
-        }
-        let runtime = Self::new()?;
-        *shared = (process, Arc::downgrade(&runtime));
-        Ok(runtime)
+        static SHARED: Mutex<Option<PerProcess<Weak<Runtime>>>> = Mutex::new(None);
+        fork::postponed(|| {
+            let mut shared = lock(&SHARED);
+            // A forked child has the parent's runtime, but not its threads.
+            let ours = shared.as_ref().filter(|shared| !shared.is_inherited());
+            if let Some(runtime) = ours.and_then(|ours| ours.upgrade()) {
+                return Ok(runtime);
+            }
+            let runtime = Self::new()?;
+            *shared = Some(Arc::downgrade(&runtime).into());
+            Ok(runtime)
+        })
     }
 
     /// This context's one `T`, such as its listeners or its route cache.

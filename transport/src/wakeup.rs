@@ -8,8 +8,12 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Instant;
 
 use rustix::event::{EventfdFlags, eventfd};
-use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+use rustix::time::{
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
+};
 use verbus_proto::repair::Nanos;
+
+use crate::fork;
 
 /// An eventfd. It can be passed to a peer process, which then wakes us directly.
 #[derive(Debug)]
@@ -18,7 +22,7 @@ pub struct Wakeup(OwnedFd, OnceLock<Alarm>);
 impl Wakeup {
     /// Makes one that is not yet signalled.
     pub fn new() -> io::Result<Self> {
-        let fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let fd = fork::descriptor(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK))?;
         Ok(Self(fd, OnceLock::new()))
     }
 
@@ -75,7 +79,7 @@ impl Alarm {
     pub fn new() -> io::Result<Self> {
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
         Ok(Self {
-            timer: rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags)?,
+            timer: fork::descriptor(|| timerfd_create(TimerfdClockId::Monotonic, flags))?,
             origin: Instant::now(),
             rings_at: AtomicU64::new(0),
             dependants: AtomicU32::new(0),

@@ -44,7 +44,11 @@ impl Cq {
         let (context, depth) = (device.as_raw(), depth.min(i32::MAX as u32) as i32);
         // SAFETY: the context is open, and `Self` keeps the channel for as long as the CQ.
         let cq = unsafe {
-            let raw = sys::ibv_create_comp_channel(context);
+            let raw = verbus_mempool::fork::postponed(|| {
+                let raw = sys::ibv_create_comp_channel(context);
+                raw.as_ref().inspect(|it| crate::fork::withhold(it.fd));
+                raw
+            });
             let channel = Channel {
                 raw: Error::non_null("ibv_create_comp_channel", raw)?,
                 device: Arc::clone(device),

@@ -12,6 +12,7 @@ mod device;
 mod error;
 mod events;
 pub mod extended;
+pub mod fork;
 mod gid;
 mod memory;
 mod qp;

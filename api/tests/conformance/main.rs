@@ -27,6 +27,7 @@ mod misuse;
 #[cfg(feature = "rdma")]
 mod multicast;
 mod names;
+mod processes;
 mod requests;
 mod shared_memory;
 mod sizes;

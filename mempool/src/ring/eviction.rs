@@ -10,16 +10,19 @@
 #[cfg(target_arch = "x86_64")]
 pub(super) unsafe fn evict(start: *const u8, len: usize) {
     use std::arch::x86_64::{__cpuid, __cpuid_count};
-    use std::sync::LazyLock;
+    use std::sync::OnceLock;
 
     const AMD: u32 = u32::from_le_bytes(*b"Auth");
     const CLFLUSHOPT: u32 = 1 << 23;
+    static HELPS: OnceLock<bool> = OnceLock::new();
     #[allow(unused_unsafe, reason = "older compilers need it")]
     // SAFETY: every x86-64 processor has `cpuid`, and leaf 0 says whether it has leaf 7.
-    static HELPS: LazyLock<bool> = LazyLock::new(|| unsafe {
+    let ask = || unsafe {
         __cpuid(0).ebx == AMD && __cpuid(0).eax >= 7 && __cpuid_count(7, 0).ebx & CLFLUSHOPT != 0
-    });
-    if *HELPS {
+    };
+    // A child that inherited it half made would wait for ever.
+    let first_time = || crate::fork::postponed(|| HELPS.get_or_init(ask));
+    if *HELPS.get().unwrap_or_else(first_time) {
         for offset in (0..len).step_by(super::layout::LINE as usize) {
             // SAFETY: the processor has it, the line is mapped, and its contents do not change.
             unsafe {

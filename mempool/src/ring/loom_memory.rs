@@ -66,6 +66,8 @@ impl Memory {
         &self.geometry
     }
 
+    pub(super) fn check_process(&self) {}
+
     pub(super) fn is_writable(&self) -> bool {
         true
     }

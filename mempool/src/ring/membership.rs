@@ -59,6 +59,7 @@ impl Memory {
 
     /// The readers that asked to be woken, who must ask again.
     pub fn take_sleepers(&self) -> impl Iterator<Item = usize> + use<> {
+        self.check_process();
         let sleepers = self.control(Control::Sleepers).swap(0, SeqCst);
         (0..READERS_MAX).filter(move |reader| sleepers >> reader & 1 == 1)
     }

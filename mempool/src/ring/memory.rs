@@ -12,6 +12,7 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::eviction;
 use super::layout::{Control, GRAIN, Geometry, LAYOUT_VERSION, Shared, TOPIC_TABLE_LEN_MAX};
+use crate::fork::{self, Withheld};
 
 /// The time, which the model checker must be able to hold still.
 pub(super) fn now() -> std::time::Instant {
@@ -31,6 +32,7 @@ const RING_LEN_MAX: u64 = 1 << 30;
 struct Mapping {
     start: NonNull<u8>,
     len: usize,
+    withheld: Option<Withheld>,
 }
 
 // SAFETY: it only owns address space; what is done with the bytes is `Memory`'s concern.
@@ -39,12 +41,14 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    /// Maps `len` bytes of `file`, followed by its last `mirrored` bytes again.
+    /// Maps `len` bytes of `file`, followed by its last `mirrored` bytes again. A forked child
+    /// has zeros there, but for the byte at `flag`.
     fn new(
         file: BorrowedFd<'_>,
         len: usize,
         mirrored: usize,
         access: ProtFlags,
+        flag: Option<usize>,
     ) -> io::Result<Self> {
         // SAFETY: the kernel picks unused addresses. Those past the file are replaced below.
         let start = unsafe {
@@ -58,9 +62,10 @@ impl Mapping {
             )
         }?;
         let start = NonNull::new(start.cast::<u8>()).ok_or(io::ErrorKind::OutOfMemory)?;
-        let mapping = Self {
+        let mut mapping = Self {
             start,
             len: len + mirrored,
+            withheld: None,
         };
         if mirrored > 0 {
             // Faulted in now, so that no message pays for it.
@@ -80,6 +85,8 @@ impl Mapping {
                 }?;
             }
         }
+        // SAFETY: `drop` ends this before it unmaps, and a peer could write zeros too.
+        mapping.withheld = Some(unsafe { Withheld::new(start.as_ptr(), mapping.len, flag) }?);
         Ok(mapping)
     }
 
@@ -94,6 +101,7 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
+        self.withheld = None;
         // SAFETY: ours, and every reference into it borrowed a `Memory` that is gone.
         let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
     }
@@ -132,7 +140,8 @@ impl Memory {
                     format!("it takes a file of {len} bytes in memory; raise `ulimit -f`");
                 return Err(io::Error::new(io::ErrorKind::FileTooLarge, message));
             }
-            let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+            let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+            let file = fork::descriptor(|| fs::memfd_create(name, flags))?;
             fs::ftruncate(&file, len as u64)?;
             fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
             io::Result::Ok(file)
@@ -209,8 +218,10 @@ impl Memory {
             data_len(&geometry),
             if writable { both } else { ProtFlags::READ },
         );
-        let data = Mapping::new(files[0].as_fd(), len, geometry.ring, access)?;
-        let control = Mapping::new(files[1].as_fd(), Control::LEN, 0, both)?;
+        let data = Mapping::new(files[0].as_fd(), len, geometry.ring, access, None)?;
+        // Every send looks for sleepers, so that is where a forked child is stopped.
+        let sleepers = Some(Control::Sleepers.offset());
+        let control = Mapping::new(files[1].as_fd(), Control::LEN, 0, both, sleepers)?;
         let ring = data.range(len - geometry.ring, 2 * geometry.ring);
         let ring = NonNull::new(ring).ok_or(io::ErrorKind::OutOfMemory)?;
         Ok(Self {
@@ -226,6 +237,13 @@ impl Memory {
     #[inline]
     pub fn geometry(&self) -> &Geometry {
         &self.geometry
+    }
+
+    /// Panics in a forked child.
+    pub(super) fn check_process(&self) {
+        if let Some(withheld) = &self.mappings[0].withheld {
+            withheld.owner().check();
+        }
     }
 
     pub(super) fn is_writable(&self) -> bool {

@@ -134,7 +134,7 @@ impl Task for LookUp {
     fn run(&mut self, _: &Turn<'_>) -> Next {
         let (name, thread) = (Arc::clone(&self.0), thread::Builder::new());
         let thread = thread.name("verbus-resolver".into());
-        if let Err(cause) = thread.spawn(move || name.answer(look_up(&name.host))) {
+        if let Err(cause) = crate::fork::spawn(thread, move || name.answer(look_up(&name.host))) {
             let cause = Error::io("start a thread to resolve the host", cause);
             self.0.answer(Err(cause));
         }

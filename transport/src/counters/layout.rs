@@ -9,6 +9,7 @@ use std::io;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use memmap2::{MmapOptions, MmapRaw};
+use verbus_mempool::fork::Withheld;
 
 use crate::events::{Peer, Role, StreamId};
 use crate::stats::Label;
@@ -163,7 +164,10 @@ impl<const WORDS: usize> Text<WORDS> {
 }
 
 /// A counters' file in memory.
-pub(super) struct Mapped(MmapRaw);
+pub(super) struct Mapped {
+    _withheld: Withheld,
+    map: MmapRaw,
+}
 
 impl Mapped {
     /// # Safety
@@ -177,13 +181,19 @@ impl Mapped {
         } else {
             options.map_raw_read_only(file)
         };
-        map.map(Self)
+        Self::withhold(map?)
+    }
+
+    fn withhold(map: MmapRaw) -> io::Result<Self> {
+        // SAFETY: the mapping is dropped after this, and any bytes are valid in it.
+        let _withheld = unsafe { Withheld::new(map.as_mut_ptr(), map.len(), None) }?;
+        Ok(Self { _withheld, map })
     }
 
     /// A table of zeros that no other process can map.
     pub fn private() -> io::Result<Self> {
         let map = MmapOptions::new().len(size_of::<Layout>()).map_anon()?;
-        Ok(Self(map.into()))
+        Self::withhold(map.into())
     }
 }
 
@@ -193,6 +203,6 @@ impl std::ops::Deref for Mapped {
     fn deref(&self) -> &Layout {
         // SAFETY: the mapping is page-aligned and stays a `Layout` long. That is nothing but
         // atomics, so any bytes are valid, and another process may change them.
-        unsafe { &*self.0.as_ptr().cast() }
+        unsafe { &*self.map.as_ptr().cast() }
     }
 }

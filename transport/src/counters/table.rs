@@ -58,7 +58,9 @@ impl Counters {
     /// Maps an empty table. Memory is spent only on rows in use.
     pub fn new() -> io::Result<Self> {
         let (id, flags) = (random_id(), MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING);
-        let file = File::from(memfd_create(file_name(id), flags)?);
+        let file = File::from(crate::fork::descriptor(|| {
+            memfd_create(file_name(id), flags)
+        })?);
         let len = size_of::<Layout>() as u64;
         // `ulimit -f` covers files in memory too, and exceeding it is fatal. Under a low one the
         // file stays empty, and only this process sees its counters.

@@ -149,7 +149,8 @@ impl Multicast for UdpPort {
 }
 
 fn open(like: SocketAddr, options: &Options) -> io::Result<Socket> {
-    let socket = Socket::new(Domain::for_address(like), Type::DGRAM.nonblocking(), None)?;
+    let (domain, kind) = (Domain::for_address(like), Type::DGRAM.nonblocking());
+    let socket = crate::fork::descriptor(|| Socket::new(domain, kind, None))?;
     socket.set_recv_buffer_size(options.buffer)?;
     Ok(socket)
 }

@@ -26,7 +26,8 @@ pub struct Watch(OwnedFd);
 impl Watch {
     pub fn open() -> io::Result<Self> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let socket = socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, None)?;
+        let open = || socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, None);
+        let socket = crate::fork::descriptor(open)?;
         let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
         bind(&socket, &SocketAddrNetlink::new(0, groups as u32))?;
         Ok(Self(socket))

@@ -17,6 +17,9 @@ pub(super) fn open_all() -> Result<Vec<Arc<verbs::Device>>> {
     if opened.as_ref().is_ok_and(|devices| !devices.is_empty()) {
         return Ok(opened.unwrap_or_default());
     }
+    if let Err(cause @ verbs::Error::FORKED) = opened {
+        return Err(crate::rdma::errors::failed(cause));
+    }
     let entries = fs::read_dir(SYSFS).into_iter().flatten().flatten();
     let names: Vec<_> = entries
         .filter_map(|it| it.file_name().into_string().ok())

@@ -43,6 +43,11 @@ pub(crate) fn failed(error: verbus_verbs::Error) -> Error {
         Error::new(ErrorKind::Unreachable, format!("{what} ({cause}); {fix}"))
     };
     match error.call {
+        _ if error == verbus_verbs::Error::FORKED => Error::new(
+            ErrorKind::Unsupported,
+            "this process was forked from one that had opened the RDMA devices, and cannot use \
+             them; fork before the first RDMA node, or exec",
+        ),
         "rdma_resolve_addr" => unreachable("no RDMA device reaches that host"),
         // RoCE routes by a network interface, and a native address names none.
         "rdma_resolve_route" if error.errno == libc::ENODEV => {

@@ -34,11 +34,8 @@ impl Entry {
     fn open(name: &str) -> Result<Self> {
         let directory = Rendezvous::open()?;
         let mut options = File::options();
-        let file = options
-            .read(true)
-            .write(true)
-            .create(true)
-            .open(directory.entry(name));
+        options.read(true).write(true).create(true);
+        let file = crate::fork::descriptor(|| options.open(directory.entry(name)));
         let file = file.map_err(|cause| {
             Error::io(
                 format_args!("open {name} in {}", directory.path().display()),
@@ -104,7 +101,7 @@ pub(super) fn running(place: SocketAddr) -> Vec<(u16, u16)> {
     };
     let prefix = prefix(place) + "lane.";
     let read = |name: String| {
-        let file = File::open(directory.entry(&name)).ok()?;
+        let file = crate::fork::descriptor(|| File::open(directory.entry(&name))).ok()?;
         flock(&file, FlockOperation::NonBlockingLockShared).err()?;
         let text = std::io::read_to_string(file).ok()?;
         let port = text.strip_prefix("1 ")?.trim().parse().ok()?;

@@ -7,12 +7,13 @@ use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, compiler_fence, fence};
+use std::sync::atomic::{AtomicU64, compiler_fence, fence};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
+use crate::fork::Flag;
 use crate::logging::log;
 use crate::runtime::lock;
 
@@ -25,7 +26,7 @@ struct Shared<T> {
     /// Counts the owner's entries and exits, so it is odd while the owner is inside.
     visits: AtomicU64,
     /// While set, the owner must take `handover` before it touches the value.
-    lent: AtomicBool,
+    lent: Flag,
     /// It holds whether the kernel refuses `membarrier`. Then `lent` stays set, and this lock
     /// orders every entry.
     handover: Mutex<bool>,
@@ -49,6 +50,8 @@ impl<T> Baton<T> {
             lent,
             handover,
         });
+        // SAFETY: it stays in its `Arc`.
+        unsafe { shared.lent.raise_in_children() };
         Self {
             shared,
             one_thread: PhantomData,
@@ -100,6 +103,7 @@ impl<T> Baton<T> {
 
     #[cold]
     fn take_back(&self) {
+        self.shared.lent.check_process();
         let stays_lent = lock(&self.shared.handover);
         self.shared.lent.store(*stays_lent, Relaxed);
     }

@@ -32,8 +32,9 @@ impl Doorbell {
             return Ok(existing);
         }
         let failed = |cause| Error::io("make a descriptor to wait on", cause);
+        let epoll = crate::fork::descriptor(|| epoll::create(epoll::CreateFlags::CLOEXEC));
         let doorbell = Rc::new(Self {
-            epoll: epoll::create(epoll::CreateFlags::CLOEXEC).map_err(|e| failed(e.into()))?,
+            epoll: epoll.map_err(|e| failed(e.into()))?,
             alarm: Arc::new(Alarm::new().map_err(failed)?),
             watched: RefCell::default(),
             reactor: Rc::clone(reactor),

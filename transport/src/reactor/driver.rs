@@ -42,7 +42,7 @@ impl Driver {
         let stop = Arc::new(Wakeup::new()?);
         let stopped = Arc::clone(&stop);
         let thread = thread::Builder::new().name("verbus-driver".into());
-        let thread = thread.spawn(move || {
+        let thread = crate::fork::spawn(thread, move || {
             let _ = cpus.map(|cpus| sched_setaffinity(None, &cpus));
             run(&network, owner.alarm().expect("just attached"), &stopped);
         })?;
@@ -92,9 +92,8 @@ fn run(network: &Borrower<Network>, alarm: &Alarm, stop: &Wakeup) {
 
 impl Drop for Driver {
     fn drop(&mut self) {
-        self.stop.wake();
         if let Some(thread) = self.thread.take() {
-            let _ = thread.join();
+            crate::fork::join(thread, || self.stop.wake());
         }
     }
 }

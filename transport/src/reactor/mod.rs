@@ -20,6 +20,7 @@ pub use wait::{Ready, Signal, When};
 use crate::address::Wait;
 use crate::error::{Error, Result};
 use crate::fabric::Surroundings;
+use crate::fork::Process;
 use crate::net::Network;
 use crate::runtime::Runtime;
 use crate::wakeup::Wakeup;
@@ -38,6 +39,7 @@ pub struct Reactor {
     sleep: RefCell<Sleep>,
     doorbell: RefCell<Weak<Doorbell>>,
     this: Weak<Self>,
+    owner: Process,
     pub(crate) wakeup: Arc<Wakeup>,
     pub(crate) runtime: Arc<Runtime>,
 }
@@ -48,6 +50,11 @@ impl Reactor {
         let existing = CURRENT.with_borrow(Weak::upgrade);
         if let Some(reactor) = existing.filter(|reactor| Arc::ptr_eq(&reactor.runtime, runtime)) {
             return Ok(reactor);
+        }
+        let owner = Process::default();
+        if owner.is_child() {
+            // Or it would draw the same member ids and ports as its parent and its siblings.
+            fastrand::seed(crate::events::random_id());
         }
         let wakeup = Arc::new(Wakeup::new().map_err(|cause| Error::io("make an eventfd", cause))?);
         let surroundings = Surroundings {
@@ -61,6 +68,7 @@ impl Reactor {
             sleep: RefCell::default(),
             doorbell: RefCell::default(),
             this: this.clone(),
+            owner,
             wakeup,
             runtime: Arc::clone(runtime),
         });

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use super::Reactor;
 use crate::address::Wait;
 use crate::clock::{after, earlier};
+use crate::fork::PerProcess;
 use crate::wakeup::Wakeup;
 
 /// A blocking wait polls this long first, as a prompt answer costs less than a sleep.
@@ -31,6 +32,21 @@ pub trait Ready {
     /// When it becomes ready just by time passing.
     fn ready_at(&self) -> Option<Instant> {
         None
+    }
+}
+
+impl<T: Ready, const CHECKS: bool> Ready for PerProcess<T, CHECKS> {
+    #[inline]
+    fn is_ready(&self) -> bool {
+        (**self).is_ready()
+    }
+
+    fn request_wake(&self, on: bool) -> bool {
+        (**self).request_wake(on)
+    }
+
+    fn ready_at(&self) -> Option<Instant> {
+        (**self).ready_at()
     }
 }
 
@@ -83,6 +99,7 @@ impl Reactor {
         if what.is_ready() {
             return true;
         }
+        self.owner.check();
         let start = Instant::now();
         let (deadline, mut busy_until) = (after(start, timeout), start + SPIN_FIRST);
         let turns = if mode == Wait::Yield || timeout.is_zero() || self.has_network.get() {

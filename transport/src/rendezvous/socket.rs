@@ -18,6 +18,7 @@ use super::Rendezvous;
 use super::circle::{FIX, credentials};
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::random_id;
+use crate::fork;
 use crate::logging::log;
 
 /// A socket that is not yet listening has this prefix, so that nobody dials it.
@@ -29,7 +30,7 @@ const GREETING_LEN_MAX: usize = 4096;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 fn new_socket() -> rustix::io::Result<OwnedFd> {
-    net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
+    fork::descriptor(|| net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None))
 }
 
 /// A listening socket, and its entry in the directory.
@@ -110,7 +111,7 @@ impl Listener {
     }
 
     pub fn accept(&self) -> io::Result<Connection> {
-        Ok(Connection(net::accept_with(&self.socket, FLAGS)?))
+        Ok(fork::descriptor(|| net::accept_with(&self.socket, FLAGS)).map(Connection)?)
     }
 }
 
@@ -185,6 +186,10 @@ impl Connection {
     }
 
     pub fn receive(&self) -> io::Result<Input> {
+        fork::postponed(|| self.read())
+    }
+
+    fn read(&self) -> io::Result<Input> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(FILES_MAX))];
         let (mut ancillary, mut bytes) =
             (RecvAncillaryBuffer::new(&mut space), [0; GREETING_LEN_MAX]);
@@ -196,7 +201,7 @@ impl Connection {
         ) {
             Err(Errno::AGAIN) => return Ok(Input::Nothing),
             // It hung up without reading ours. That is said once, ahead of its last words.
-            Err(Errno::CONNRESET) => return self.receive(),
+            Err(Errno::CONNRESET) => return self.read(),
             Ok(received) if received.bytes > 0 => received,
             _ => return Ok(Input::HungUp),
         };
@@ -207,9 +212,10 @@ impl Connection {
             RecvAncillaryMessage::ScmRights(files) => Some(files),
             _ => None,
         });
+        let files = (files.flatten()).inspect(|file| fork::withhold(file.as_raw_fd()));
         Ok(Input::Greeting(
             bytes[..received.bytes].to_vec(),
-            files.flatten().collect(),
+            files.collect(),
         ))
     }
 

@@ -12,6 +12,8 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 
+use crate::fork::{self, Withheld};
+
 /// Twice the most clients, since one that has left keeps its seat until the server sees that.
 pub(crate) const SEATS: usize = 64 * WORDS_PER_BLOCK * 64;
 
@@ -26,7 +28,10 @@ const ASLEEP: usize = 1;
 const MARKS: usize = 16;
 const WORDS: usize = MARKS + SEATS / 64;
 
-pub(crate) struct Bell(MmapRaw);
+pub(crate) struct Bell {
+    _withheld: Withheld,
+    map: MmapRaw,
+}
 
 impl Bell {
     /// Makes one, and the file to pass to clients.
@@ -38,7 +43,7 @@ impl Bell {
             return Err(io::Error::other("raise `ulimit -f`"));
         }
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-        let file = fs::memfd_create("verbus-bell", flags)?;
+        let file = fork::descriptor(|| fs::memfd_create("verbus-bell", flags))?;
         fs::ftruncate(&file, len)?;
         // The last keeps one client from sealing it against the next.
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
@@ -51,13 +56,16 @@ impl Bell {
         if !is_sealed || fs::fstat(file)?.st_size < 8 * WORDS as i64 {
             return Err(io::Error::other("it is not sealed at its full size"));
         }
-        MmapOptions::new().len(8 * WORDS).map_raw(file).map(Self)
+        let map = MmapOptions::new().len(8 * WORDS).map_raw(file)?;
+        // SAFETY: the mapping is dropped after this, and any bytes are valid in it.
+        let _withheld = unsafe { Withheld::new(map.as_mut_ptr(), map.len(), None) }?;
+        Ok(Self { _withheld, map })
     }
 
     #[inline]
     fn words(&self) -> &[AtomicU64; WORDS] {
         // SAFETY: the mapping is page-aligned, this long and sealed so. All access is atomic.
-        unsafe { &*self.0.as_ptr().cast() }
+        unsafe { &*self.map.as_ptr().cast() }
     }
 
     /// Marks `seat`, and returns whether the server must also be woken.

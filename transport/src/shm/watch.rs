@@ -21,7 +21,8 @@ impl Watch {
     pub fn start(runtime: &Runtime) -> Arc<Self> {
         let watch = runtime.singleton::<Self>();
         watch.inotify.get_or_init(|| {
-            let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok()?;
+            let flags = CreateFlags::CLOEXEC | CreateFlags::NONBLOCK;
+            let inotify = crate::fork::descriptor(|| inotify::init(flags)).ok()?;
             runtime
                 .control
                 .spawn(Watching(Arc::clone(&watch), false))

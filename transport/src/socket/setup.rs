@@ -2,7 +2,7 @@
 
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpStream};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -17,6 +17,7 @@ use crate::control::{Control, Next, Task, TaskHandle, Turn};
 use crate::doors::Doors;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::{Door, Ticket};
+use crate::fork;
 use crate::lobby::{ACCEPT_PAUSE, ARRIVALS_PER_TURN, BUSY, Lobby, Spare};
 use crate::mailbox::Mailbox;
 
@@ -71,11 +72,13 @@ fn tune(stream: &TcpStream, liveness: Duration) -> io::Result<()> {
 }
 
 fn new_socket(address: SocketAddr) -> io::Result<Socket> {
-    Socket::new(
-        Domain::for_address(address),
-        Type::STREAM.nonblocking(),
-        None,
-    )
+    let (domain, kind) = (Domain::for_address(address), Type::STREAM.nonblocking());
+    fork::descriptor(|| Socket::new(domain, kind, None))
+}
+
+fn accept(listener: &std::net::TcpListener) -> io::Result<(TcpStream, SocketAddr)> {
+    let withhold = |(stream, _): &(TcpStream, _)| fork::withhold(stream.as_raw_fd());
+    fork::postponed(|| listener.accept().inspect(withhold))
 }
 
 /// Binds the address and starts accepting on it. Returns the port too.
@@ -147,7 +150,7 @@ impl Accepting {
     /// Returns when to go on, unless nobody is left waiting.
     fn accept_some(&mut self, now: Instant) -> Option<Instant> {
         for _ in 0..ARRIVALS_PER_TURN {
-            match self.spare.accept(|| self.listener.accept()) {
+            match self.spare.accept(|| accept(&self.listener)) {
                 Ok(((stream, _), Some(cause))) => {
                     let cause = self.warn(cause, now);
                     turn_away(&stream, &Answer::Absent(format!("the listener {cause}")));

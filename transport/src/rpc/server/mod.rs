@@ -65,6 +65,7 @@ impl Server {
         let common = Rc::new(Common {
             len_max: options.max_message,
             unanswered_max: options.in_flight,
+            owner: Default::default(),
             reactor: Rc::downgrade(reactor),
             ways: RefCell::default(),
             blocked: RefCell::default(),

@@ -17,6 +17,7 @@ use crate::rpc::pipe::Sender;
 pub(super) struct Common {
     pub len_max: usize,
     pub unanswered_max: usize,
+    pub owner: crate::fork::Process,
     pub reactor: Weak<Reactor>,
     /// By the server's number for each client.
     pub ways: RefCell<Vec<Weak<Return>>>,
@@ -272,12 +273,10 @@ impl Reply {
 impl Drop for Reply {
     #[inline]
     fn drop(&mut self) {
-        if self.way.is_some() {
-            Self {
-                way: self.way.take(),
-                id: self.id,
-            }
-            .fail("the server dropped the request unanswered");
+        match self.way.take() {
+            None => {}
+            Some(way) if !way.common.owner.is_current() => std::mem::forget(way),
+            way => Self { way, id: self.id }.fail("the server dropped the request unanswered"),
         }
     }
 }

@@ -1,0 +1,263 @@
+//! Forked children, and threads that end.
+
+use std::io::Read;
+use std::os::fd::AsRawFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
+
+use verbus::{Context, ErrorKind};
+
+use crate::harness::Seen::{End, Interrupted, Messages};
+use crate::harness::*;
+
+conformance! {
+    every:
+        a_child_can_neither_use_nor_end_its_parents_stream,
+        a_child_makes_its_own_nodes_whatever_other_threads_were_doing,
+        a_child_does_not_keep_its_parents_subscriber_or_address,
+        a_killed_publisher_is_missed_though_its_child_lives,
+        a_subscriber_whose_thread_has_ended_holds_nobody_back;
+    unicast:
+        a_child_can_neither_ask_nor_answer_for_its_parent;
+    // XRC needs the stand-in, which has descriptors of its own.
+    [Shm Tcp Rc LossyUd Udp Group]:
+        a_child_keeps_no_descriptor_or_mapping_of_its_parents;
+    [Udp]:
+        children_are_distinct_members_of_a_group;
+}
+
+#[track_caller]
+fn assert_refused<T>(misuse: impl FnOnce() -> T) {
+    let hook = std::panic::take_hook();
+    std::panic::set_hook(Box::new(|_| {}));
+    let outcome = catch_unwind(AssertUnwindSafe(misuse));
+    std::panic::set_hook(hook);
+    let panic = outcome.err().expect("a panic");
+    let words = panic.downcast_ref::<&str>().expect("words");
+    assert_says(words, &["before a fork", "make a new Context"]);
+}
+
+/// In a forked child, waits for the end of the input that its parent was started with.
+fn linger() {
+    std::io::stdin().read_to_end(&mut Vec::new()).unwrap();
+}
+
+fn a_child_can_neither_use_nor_end_its_parents_stream(place: &Place) {
+    place.alone(|place, _| {
+        let (mut source, mut feed) = place.pair("");
+        source.send_to(&mut feed, 3, 16);
+        feed.read_to(1);
+        let batch = source.publisher.batch();
+        source.send(1, 16);
+        let handles = (source, feed, batch, Context::new().unwrap());
+        let (child, handles) = Fork::with(handles, |(mut source, mut feed, batch, context)| {
+            drop(batch);
+            for len in [16, 16, 1000, 300_000] {
+                assert_refused(|| source.try_send(len));
+                assert_refused(|| source.publisher.loan(len).map(|loan| loan.send()));
+            }
+            assert_refused(|| source.publisher.send_gap(1));
+            assert_refused(|| source.publisher.wait_for_subscribers(2, PATIENCE));
+            assert_refused(|| feed.poll());
+            assert_refused(|| source.node.publisher("other"));
+            assert_refused(|| source.node.close());
+            assert_refused(|| source.node.abort());
+            assert_refused(|| context.node(&place.address));
+            drop((source, feed, context));
+        });
+        child.finish();
+        let (mut source, mut feed, batch, _) = handles;
+        drop(batch);
+        source.send_to(&mut feed, 96, 16);
+        feed.read_to(100);
+        source.node.assert_nobody_left();
+        assert_eq!(source.node.total(|stats| stats.messages_sent), 100);
+
+        // A newcomer still finds it.
+        let _newcomer = place.feed("");
+        source.await_subscribers(2);
+        source.close();
+        assert_eq!(feed.read_stops(1), [Messages(0..100), End]);
+    });
+}
+
+fn a_child_can_neither_ask_nor_answer_for_its_parent(place: &Place) {
+    place.alone(|place, _| {
+        let (mut desk, mut caller) = (place.desk(""), place.caller(""));
+        let ids = [b"1", b"2"].map(|bytes| caller.request(bytes, distant()));
+        let mut replies = Vec::new();
+        repeat_until("the requests", || {
+            caller.step();
+            desk.server.poll(2, |_, reply| replies.push(reply));
+            replies.len() == 2
+        });
+        let lanes = place.another().echo("");
+        let handles = (desk, caller, replies, lanes);
+        let (child, handles) = Fork::with(handles, |(mut desk, mut caller, mut replies, lanes)| {
+            assert_refused(|| replies.remove(0).send(b"child"));
+            assert_refused(|| caller.client.request(b"child", distant()));
+            assert_refused(|| caller.poll());
+            assert_refused(|| desk.server.poll(1, echo));
+            drop((replies, desk, caller, lanes));
+        });
+        child.finish();
+        let (mut desk, mut caller, replies, _lanes) = handles;
+        for (id, reply) in ids.into_iter().zip(replies) {
+            reply.send(b"parent").unwrap();
+            assert_eq!(caller.outcome(id).unwrap(), b"parent");
+        }
+        caller.request(b"3", distant());
+        assert_eq!(desk.take().0, b"3");
+    });
+}
+
+fn pass_one_message(place: &Place) {
+    let (mut source, mut feed) = place.pair("");
+    source.send(1, 16);
+    feed.read_to(1);
+    assert_eq!(feed.heard.seen(), [Messages(0..1)]);
+}
+
+fn a_child_makes_its_own_nodes_whatever_other_threads_were_doing(place: &Place) {
+    place.alone(|place, _| {
+        let [first, second, own] = [(); 3].map(|()| place.another());
+        let is_over = AtomicBool::new(false);
+        // Before this process has opened a device, a child can use any fabric.
+        Fork::run(|| pass_one_message(&own)).finish();
+        pass_one_message(&own);
+        let make_own = || {
+            if !place.fabric.is_emulated() {
+                return pass_one_message(&own);
+            }
+            let node = Context::new().unwrap().node(&own.with(""));
+            let refusal = node.and_then(|node| node.publisher("data")).unwrap_err();
+            assert_eq!(refusal.kind(), ErrorKind::Unsupported);
+            assert_says(&refusal, &["forked", "fork before the first RDMA node"]);
+            pass_one_message(&place.another_on(Fabric::Shm));
+        };
+        thread::scope(|scope| {
+            let running = std::sync::Arc::new(std::sync::Barrier::new(3));
+            for busy in [&first, &second] {
+                let (is_over, running) = (&is_over, running.clone());
+                scope.spawn(move || {
+                    running.wait();
+                    while !is_over.load(Relaxed) {
+                        busy.source("grace=0ms").node.stats();
+                    }
+                });
+            }
+            running.wait();
+            let forks = || (0..place.scale(20, 3)).for_each(|_| Fork::run(make_own).finish());
+            let outcome = catch_unwind(AssertUnwindSafe(forks));
+            is_over.store(true, Relaxed);
+            outcome.unwrap();
+        });
+    });
+}
+
+/// What this process has open or mapped that a peer could notice, or that holds shared memory.
+fn holdings() -> Vec<String> {
+    let links = std::fs::read_dir("/proc/self/fd").unwrap();
+    let links = links.filter_map(|entry| entry.unwrap().path().read_link().ok());
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let kinds = ["socket:", "memfd:", "infiniband", "inotify", "/rdma."];
+    (links.map(|link| link.display().to_string()))
+        .chain(maps.lines().map(String::from))
+        .filter(|held| kinds.iter().any(|kind| held.contains(kind)))
+        .collect()
+}
+
+fn a_child_keeps_no_descriptor_or_mapping_of_its_parents(place: &Place) {
+    let fork_and_look: Part = |place, _| {
+        let before = holdings();
+        pass_one_message(place);
+        // It takes a number that verbus has used.
+        let file = std::fs::File::open("/proc/self/status").unwrap();
+        let _pair = place.pair("");
+        let _calls = (!place.fabric.is_group()).then(|| {
+            let place = place.another();
+            (place.serve(2, "", |_| echo), place.connected_caller(""))
+        });
+        assert_ne!(holdings(), before);
+        let check = || {
+            assert_eq!(holdings(), before);
+            let name = std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()));
+            assert!(name.unwrap().ends_with("status"));
+        };
+        let child_and_grandchild = || {
+            check();
+            Fork::run(check).finish();
+        };
+        Fork::run(child_and_grandchild).finish();
+    };
+    let without_stand_in = ["env", "-u", "LD_PRELOAD"];
+    (place.spawn_under(&without_stand_in, fork_and_look, "")).finish();
+}
+
+fn a_child_does_not_keep_its_parents_subscriber_or_address(place: &Place) {
+    place.alone(|place, _| {
+        let (source, feed) = place.pair("");
+        let _child = Fork::run(linger);
+        drop(feed);
+        source.await_departures(0);
+        source.close();
+        drop(source);
+        pass_one_message(place);
+    });
+}
+
+fn a_killed_publisher_is_missed_though_its_child_lives(place: &Place) {
+    let publish_and_fork: Part = |place, options| {
+        let mut source = place.source(options);
+        source.await_subscribers(1);
+        source.send(100, 64);
+        source.node.flush(PATIENCE).unwrap();
+        let _child = Fork::run(|| {
+            say("forked");
+            linger();
+        });
+        hold();
+    };
+    let mut feed = place.feed(place.watchful());
+    let mut parent = place.spawn(publish_and_fork, place.watchful());
+    feed.read_to(100);
+    assert_eq!(parent.hear(), "forked");
+    parent.kill();
+    assert_eq!(feed.read_stops(1), [Messages(0..100), Interrupted]);
+
+    // The address is free for a successor.
+    let mut successor = place.source(place.watchful());
+    successor.await_subscribers(1);
+    successor.send(1, 64);
+    feed.read_until(|heard| heard.lens.len() == 101);
+}
+
+fn a_subscriber_whose_thread_has_ended_holds_nobody_back(place: &Place) {
+    thread_local!(static KEPT: std::cell::OnceCell<Feed> = const { std::cell::OnceCell::new() });
+    let (mut source, theirs) = (place.source("ring=64KiB"), place.clone());
+    let reader = thread::spawn(move || {
+        let mut feed = theirs.feed("ring=64KiB");
+        feed.read_to(1);
+        KEPT.with(|kept| assert!(kept.set(feed).is_ok()));
+    });
+    source.await_subscribers(1);
+    source.send(1, 16);
+    reader.join().unwrap();
+    source.send(300, 1000);
+    source.await_departures(0);
+}
+
+fn children_are_distinct_members_of_a_group(place: &Place) {
+    place.alone(|place, _| {
+        // This draws on the thread's random numbers, whose state the children inherit.
+        pass_one_message(&place.another());
+        let read = || assert_eq!(place.feed("").read_stops(1), [Messages(0..10), End]);
+        let children = [(); 2].map(|()| Fork::run(read));
+        let mut source = place.source("");
+        source.await_subscribers(2);
+        source.send(10, 16);
+        source.close();
+        children.into_iter().for_each(Fork::finish);
+    });
+}
