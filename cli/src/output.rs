@@ -9,7 +9,6 @@ use rustix::fs::FileType;
 use rustix::io::retry_on_intr;
 
 use crate::framing::Format;
-use crate::notice::notice;
 use crate::status::{Failure, Result};
 
 const BUFFER_LEN: usize = 64 << 10;
@@ -18,7 +17,6 @@ const BUFFER_LEN: usize = 64 << 10;
 pub struct Output {
     writer: BufWriter<Stdout>,
     format: Format,
-    has_warned_of_newline: bool,
 }
 
 impl Output {
@@ -26,7 +24,6 @@ impl Output {
         Ok(Self {
             writer: BufWriter::with_capacity(BUFFER_LEN, Stdout::open()?),
             format,
-            has_warned_of_newline: false,
         })
     }
 
@@ -39,7 +36,8 @@ impl Output {
     pub fn write(&mut self, parts: &[&[u8]]) -> Result<()> {
         let len: usize = parts.iter().map(|part| part.len()).sum();
         match self.format {
-            Format::Lines => self.check_line(parts),
+            Format::Lines if parts.iter().any(has_newline) => return self.write_escaped(parts),
+            Format::Lines => {}
             Format::Len16 => {
                 let len = u16::try_from(len).map_err(|_| too_long(len))?;
                 self.put(&len.to_be_bytes())?;
@@ -59,19 +57,27 @@ impl Output {
         self.writer.write_all(bytes).map_err(failed)
     }
 
-    fn check_line(&mut self, parts: &[&[u8]]) {
-        let has_newline = |part: &&[u8]| memchr::memchr(b'\n', part).is_some();
-        if !self.has_warned_of_newline && parts.iter().any(has_newline) {
-            self.has_warned_of_newline = true;
-            notice!(
-                "warning: a message holds a newline; `--format len32` keeps such messages apart"
-            );
+    /// A person can read `\n` for a newline, but a program would take the message for another.
+    #[cold]
+    fn write_escaped(&mut self, parts: &[&[u8]]) -> Result<()> {
+        if !self.is_terminal() {
+            return Err(Failure::new(
+                "a message holds a newline, and would come out as two; use `--format len32`",
+            ));
         }
+        let whole = parts.concat();
+        let lines = Vec::from_iter(whole.split(|byte| *byte == b'\n'));
+        self.write(&[&lines.join(&br"\n"[..])])
     }
 
     pub fn flush(&mut self) -> Result<()> {
         self.writer.flush().map_err(failed)
     }
+}
+
+#[inline]
+fn has_newline(part: &&[u8]) -> bool {
+    memchr::memchr(b'\n', part).is_some()
 }
 
 fn too_long(len: usize) -> Failure {

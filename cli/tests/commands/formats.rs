@@ -1,8 +1,12 @@
 //! What goes in comes out: formats, sizes, topics and pace.
 
+use std::fs::File;
+use std::io::Read;
 use std::time::{Duration, Instant};
 
-use crate::harness::{Ended, Host, numbered_lines, records};
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
+
+use crate::harness::{Ended, Host, Running, numbered_lines, records};
 
 /// Publishes `input` from a file. Returns how `pub` and `sub` ended.
 fn relay(host: &Host, input: impl AsRef<[u8]>, to_pub: &str, to_sub: &str) -> (Ended, Ended) {
@@ -41,8 +45,37 @@ fn the_two_ends_choose_their_formats_apart() {
     let host = Host::shm();
     let (_, subscriber) = relay(&host, "ab\n\n", "@ t", "@ t --format len32");
     subscriber.exits(0).prints(b"\0\0\0\x02ab\0\0\0\0");
-    let (_, subscriber) = relay(&host, b"\0\x03a\nb", "@ t --format len16", "@ t");
-    subscriber.exits(0).prints("a\nb\n").says("holds a newline");
+}
+
+const WITH_A_NEWLINE: &[u8] = b"\0\x03one\0\x04a\nb\n\0\x04last";
+
+#[test]
+fn a_message_with_a_newline_is_an_error_in_lines_and_none_of_it_is_written() {
+    let host = Host::shm();
+    for (flag, printed) in [("", "one\n"), ("--show-topic", "t\tone\n")] {
+        let to_sub = format!("@ t {flag}");
+        let (_, subscriber) = relay(&host, WITH_A_NEWLINE, "@ t --format len16", &to_sub);
+        subscriber.exits(1).prints(printed).says("--format len32");
+    }
+    let _server = host.start("serve @ echo");
+    let client = Running::new(host.command("request @ echo --timeout 60").arg("a\nb"));
+    client.finish().exits(1).prints("").says("--format len32");
+}
+
+#[test]
+fn a_terminal_shows_a_newline_escaped() {
+    let (host, flags) = (Host::shm(), OpenptFlags::RDWR | OpenptFlags::NOCTTY);
+    let screen = openpt(flags | OpenptFlags::CLOEXEC).unwrap();
+    unlockpt(&screen).unwrap();
+    let terminal = ioctl_tiocgptpeer(&screen, flags | OpenptFlags::CLOEXEC).unwrap();
+    let subscriber = Running::new(host.command("sub @ t --until-end").stdout(terminal));
+    let publisher = host.run("pub @ t --format len16 --wait-for 1", WITH_A_NEWLINE);
+    publisher.exits(0);
+    subscriber.finish().exits(0).says("received 3 messages");
+    let mut shown = Vec::new();
+    // A terminal that nobody has open ends with an error.
+    let _ = File::from(screen).read_to_end(&mut shown);
+    assert_eq!(shown, b"one\r\na\\nb\\n\r\nlast\r\n");
 }
 
 #[test]
