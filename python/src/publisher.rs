@@ -30,7 +30,8 @@ impl Publisher {
 
 #[pymethods]
 impl Publisher {
-    /// Sends a copy of any contiguous buffer. Raises BackPressuredError after `timeout` seconds.
+    /// Sends a copy of any contiguous buffer, as `tobytes()` gives it.
+    /// Raises BackPressuredError after `timeout` seconds.
     #[pyo3(signature = (data, timeout=None))]
     fn send(&self, py: Python<'_>, data: &Bound<'_, PyAny>, timeout: Option<f64>) -> PyResult<()> {
         with_buffer(data, |data| {

@@ -1,5 +1,6 @@
 """Pub/sub and request/reply."""
 
+import ctypes
 import gc
 import select
 import threading
@@ -78,6 +79,30 @@ def test_arrays_go_in_and_views_outlive_everything(node, source, feed):
     node.close()
     gc.collect()
     assert (view == quotes).all() and view.flags.aligned and not view.flags.writeable
+
+
+@pytest.mark.parametrize("dtype", ["<f8", "M8[s]", "c16", [("Open", "<u2"), ("On", "M8[D]")], [("O", "<u2")]])
+def test_an_array_arrives_row_by_row_however_it_is_stored(source, feed, dtype):
+    rows = np.arange(24).astype(dtype).reshape(2, 3, 4)
+    for array in rows, np.asfortranarray(rows), rows.T, rows[:0].T:
+        source.send(array)
+        assert np.array_equal(np.frombuffer(feed.receive(PATIENCE), dtype).reshape(array.shape), array)
+
+
+def test_objects_are_refused_wherever_a_buffer_is_taken(node, source, feed):
+    server, client = node.server("desk"), node.client("desk")
+    with pytest.raises(verbus.OutcomeUnknownError):
+        client.wait_for_server(PATIENCE)
+        client.call(b"", 0.01)
+    request, objects = server.receive(PATIENCE), np.array([["a", 1], [None, 2.5]], object)
+    records = [np.zeros(2, [("at", other), ("what", object, 2)]) for other in ("<u8", "M8[s]")]
+    for bad in objects, objects.T, memoryview(objects), *records, np.array(["a"], "T"), (ctypes.py_object * 1)("a"):
+        for call in source.send, client.call, request.reply:
+            with pytest.raises(TypeError, match="objects"):
+                call(bad)
+    request.reply(b"still open")
+    source.send(b"first")
+    assert feed.receive(PATIENCE).sequence == 0
 
 
 def test_back_pressure_loses_nothing_and_batches_keep_their_limit(source, feed):
