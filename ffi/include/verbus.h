@@ -1,8 +1,8 @@
 // verbus for C. Generated from ffi/src by `UPDATE=1 cargo test -p verbus-ffi`; do not edit.
 //
 // - A result below zero is a verbus_status, which verbus_last_error() puts in words.
-// - A handle belongs to the thread that made it, which must free it. One that is null, freed,
-//   of the wrong type or another thread's gives VERBUS_MISUSE.
+// - A handle belongs to the thread that made it, and is freed when that ends. One that is null,
+//   freed, of the wrong type, another thread's or made before a fork gives VERBUS_MISUSE.
 // - Time-outs are in nanoseconds. A negative one is for ever.
 // - What a callback is given lasts until it returns. It may use any other handle of the thread.
 //   It must not throw or longjmp.

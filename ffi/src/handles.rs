@@ -3,12 +3,13 @@
 
 use std::cell::RefMut;
 use std::ffi::{c_int, c_void};
+use std::ptr::without_provenance;
 
 use verbus::{Client, Reply, Server, Subscriber};
 
 use crate::node::Node;
 use crate::publisher::Publisher;
-use crate::slots::Slot;
+use crate::slots::{self, Slot};
 use crate::status::{Failure, Result, guarded, verbus_status};
 
 /// A type that C sees only through a pointer.
@@ -81,10 +82,7 @@ impl Lease {
     pub fn of<T>(handle: *const T) -> Result<Self> {
         let handle = handle.addr() as u64;
         let Some(slot) = Slot::find(handle) else {
-            return Err(Failure::misuse(match handle {
-                0 => "the handle is null",
-                _ => "the handle has been freed, is another thread's, or is not a handle",
-            }));
+            return Err(unknown(handle));
         };
         let busy = "the handle is in use: it is listed twice, or this is inside its own callback";
         let object = (slot.object.try_borrow_mut()).map_err(|_| Failure::misuse(busy))?;
@@ -111,6 +109,29 @@ impl Lease {
         self.slot.release();
         object
     }
+}
+
+#[cold]
+fn unknown(handle: u64) -> Failure {
+    Failure::misuse(match handle {
+        0 => "the handle is null",
+        _ if slots::is_inherited(handle) => {
+            "the handle was made before a fork, and belongs to the parent; make a new node"
+        }
+        _ => "the handle has been freed, is another thread's, or is not a handle",
+    })
+}
+
+/// Frees all the handles of this thread.
+pub(crate) fn free_all() {
+    let leases = slots::handles().map(|handle| Lease::of(without_provenance::<()>(handle as _)));
+    let mut objects: Vec<_> = leases.flatten().map(Lease::remove).collect();
+    // Readers first, or a stream or a server could wait for one that will never read.
+    objects.sort_by_key(|object| match object {
+        Object::Subscriber(_) | Object::Client(_) => 0,
+        Object::Reply(_) => 1,
+        _ => 2,
+    });
 }
 
 #[cold]

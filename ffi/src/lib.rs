@@ -14,6 +14,7 @@
 mod arguments;
 mod client;
 mod handles;
+mod lifetime;
 mod node;
 mod publisher;
 mod server;

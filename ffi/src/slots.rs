@@ -7,13 +7,16 @@ use std::cell::{Cell, RefCell};
 use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use crate::handles::Object;
+use crate::lifetime;
 
 /// A handle's low bits are its slot, and the rest a serial number.
 const SLOT_BITS: u32 = 24;
 const FIXED_BITS: u32 = 8;
+/// It keeps a handle from being null, or any real address.
+const TOP_BIT: u64 = 1 << 63;
 /// A thread takes this many serial numbers at a time, since a server needs one for each request.
 const SERIALS_PER_TAKE: u64 = 1 << 10;
 
@@ -39,6 +42,11 @@ static PAGES: [OnceLock<Box<[Slot]>>; (SLOT_BITS - FIXED_BITS) as usize] =
     [const { OnceLock::new() }; _];
 /// The vacant slots of threads that have ended.
 static RETURNED: Mutex<Vec<usize>> = Mutex::new(Vec::new());
+/// How many slots have ever been used.
+static USED: AtomicUsize = AtomicUsize::new(0);
+/// The last serial number that any thread has taken, and the last before a fork made this process.
+static TAKEN: AtomicU64 = AtomicU64::new(0);
+static INHERITED: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
     /// No other thread has had this number. Until the first claim it matches no slot.
@@ -46,16 +54,35 @@ thread_local! {
     static SERIAL: Cell<u64> = const { Cell::new(0) };
     // Never dropped, because C++ destroys its statics after a thread's locals.
     static VACANT: ManuallyDrop<RefCell<Vec<usize>>> = const { ManuallyDrop::new(RefCell::new(Vec::new())) };
-    static AT_EXIT: ReturnVacant = const { ReturnVacant };
 }
 
-struct ReturnVacant;
+/// Keeps other threads from taking or returning slots.
+pub(crate) fn lock() -> MutexGuard<'static, Vec<usize>> {
+    RETURNED.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
-impl Drop for ReturnVacant {
-    fn drop(&mut self) {
-        let mut returned = RETURNED.lock().unwrap_or_else(PoisonError::into_inner);
-        returned.extend(VACANT.with(|vacant| vacant.take()));
-    }
+/// Leaves this thread's vacant slots to others.
+pub(crate) fn return_vacant() {
+    lock().extend(VACANT.with(|vacant| vacant.take()));
+}
+
+/// This thread's handles.
+pub(crate) fn handles() -> impl Iterator<Item = u64> {
+    let slots = (0..USED.load(Relaxed)).filter_map(at);
+    let ours = slots.filter(|slot| slot.owner.load(Relaxed) == THREAD.get());
+    ours.map(|slot| slot.handle.get())
+}
+
+/// Makes the one thread of a forked child a stranger to every handle so far.
+pub(crate) fn disown_all() {
+    INHERITED.store(TAKEN.load(Relaxed), Relaxed);
+    SERIAL.set(0);
+    THREAD.set(next_serial());
+}
+
+/// Whether `handle` dates from before this process was forked.
+pub(crate) fn is_inherited(handle: u64) -> bool {
+    (1..=INHERITED.load(Relaxed)).contains(&((handle ^ TOP_BIT) >> SLOT_BITS))
 }
 
 fn index_of(handle: u64) -> usize {
@@ -68,6 +95,11 @@ fn page_of(index: usize) -> (&'static OnceLock<Box<[Slot]>>, usize) {
     (&PAGES[(bits - FIXED_BITS) as usize], 1 << bits)
 }
 
+#[inline(always)]
+fn at(index: usize) -> Option<&'static Slot> {
+    FIXED.get(index).or_else(|| in_pages(index))
+}
+
 #[cold]
 fn in_pages(index: usize) -> Option<&'static Slot> {
     let (page, len) = page_of(index);
@@ -75,7 +107,6 @@ fn in_pages(index: usize) -> Option<&'static Slot> {
 }
 
 fn next_serial() -> u64 {
-    static TAKEN: AtomicU64 = AtomicU64::new(0);
     if SERIAL.get().is_multiple_of(SERIALS_PER_TAKE) {
         SERIAL.set(TAKEN.fetch_add(SERIALS_PER_TAKE, Relaxed));
     }
@@ -86,15 +117,20 @@ fn next_serial() -> u64 {
 /// One more index for this thread, which has none vacant.
 #[cold]
 fn take_index() -> Option<usize> {
-    static USED: AtomicUsize = AtomicUsize::new(0);
     if THREAD.get() == u64::MAX {
         THREAD.set(next_serial());
-        // The first use is what has it dropped.
-        let _ = AT_EXIT.try_with(|_| {});
     }
-    let mut returned = RETURNED.lock().unwrap_or_else(PoisonError::into_inner);
-    let unused = || Some(USED.fetch_add(1, Relaxed)).filter(|index| index >> SLOT_BITS == 0);
-    returned.pop().or_else(unused)
+    lifetime::watch_thread();
+    let mut returned = lock();
+    returned.pop().or_else(|| {
+        let index = Some(USED.load(Relaxed)).filter(|index| index >> SLOT_BITS == 0)?;
+        if index >= FIXED.len() {
+            // Under the lock, so that no child inherits it half made.
+            let (page, len) = page_of(index);
+            page.get_or_init(|| (0..len).map(|_| Slot::vacant()).collect());
+        }
+        Some(USED.fetch_add(1, Relaxed))
+    })
 }
 
 impl Slot {
@@ -109,12 +145,8 @@ impl Slot {
     /// Makes an empty slot this thread's, and returns it with its handle, unless all are in use.
     pub fn claim() -> Option<(&'static Self, u64)> {
         let index = (VACANT.with(|vacant| vacant.borrow_mut().pop())).or_else(take_index)?;
-        let slot = FIXED.get(index).unwrap_or_else(|| {
-            let (page, len) = page_of(index);
-            &page.get_or_init(|| (0..len).map(|_| Self::vacant()).collect())[index - len]
-        });
-        // The top bit keeps it from being null, or any real address.
-        let handle = 1 << 63 | next_serial() << SLOT_BITS | index as u64;
+        let slot = at(index)?;
+        let handle = TOP_BIT | next_serial() << SLOT_BITS | index as u64;
         slot.handle.set(handle);
         slot.owner.store(THREAD.get(), Relaxed);
         Some((slot, handle))
@@ -123,8 +155,7 @@ impl Slot {
     /// The slot of a live handle of this thread.
     #[inline(always)]
     pub fn find(handle: u64) -> Option<&'static Self> {
-        let index = index_of(handle);
-        let slot = FIXED.get(index).or_else(|| in_pages(index))?;
+        let slot = at(index_of(handle))?;
         // Only this thread can have stored its number, so no ordering is needed.
         (slot.owner.load(Relaxed) == THREAD.get() && slot.handle.get() == handle).then_some(slot)
     }
@@ -158,11 +189,12 @@ mod tests {
             };
             std::thread::spawn(work).join().unwrap()
         };
-        let (_, ours) = Slot::claim().unwrap();
+        let (slot, ours) = Slot::claim().unwrap();
         let first = on_a_new_thread(vec![ours, 0, u64::MAX]);
         let second = on_a_new_thread(first.clone());
         let [first, second] =
             [first, second].map(|all| BTreeSet::from_iter(all.into_iter().map(index_of)));
         assert!(first.len() == 5000 && first == second);
+        slot.release();
     }
 }

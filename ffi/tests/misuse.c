@@ -1,21 +1,8 @@
 // Every way to misuse a handle or a pointer gets a code and words, and spoils nothing.
 
 #include <pthread.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <verbus.h>
 
-#define PATIENCE 30000000000
-#define GIVES(call, status, words) expect(call, status, words, __LINE__)
-#define MISUSE(call, words) GIVES(call, VERBUS_MISUSE, words)
-#define OK(call) GIVES(call, VERBUS_OK, "")
-
-static void expect(int result, int wanted, const char *words, int line) {
-  if (result == wanted && strstr(verbus_last_error(), words)) return;
-  fprintf(stderr, "line %d: %d, not %d: %s\n", line, result, wanted, verbus_last_error());
-  exit(1);
-}
+#include "expect.h"
 
 static verbus_node *node;
 static verbus_publisher *publisher;

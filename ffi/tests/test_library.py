@@ -9,7 +9,10 @@ import pytest
 HERE = Path(__file__).parent
 
 
-@pytest.mark.parametrize(("source", "static"), [("misuse.c", False), ("misuse.c", True), ("wrapper.cpp", False)])
+@pytest.mark.parametrize(
+    ("source", "static"),
+    [("misuse.c", False), ("misuse.c", True), ("processes.c", False), ("processes.c", True), ("wrapper.cpp", False)],
+)
 def test_a_program_passes_on_each_fabric(compiled, source, static):
     program = compiled(HERE / source, static)
     needed = subprocess.check_output(["readelf", "--dynamic", program], text=True)

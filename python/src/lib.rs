@@ -9,6 +9,7 @@ mod node;
 mod publisher;
 mod server;
 mod subscriber;
+mod threads;
 mod waiting;
 
 use pyo3::prelude::*;
@@ -29,7 +30,7 @@ mod _native {
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
-        let disown = wrap_pyfunction!(local::disown_inherited, module)?;
+        let disown = wrap_pyfunction!(threads::disown_inherited, module)?;
         let hooks = [("after_in_child", disown)].into_py_dict(module.py())?;
         let os = module.py().import("os")?;
         os.call_method("register_at_fork", (), Some(&hooks))?;

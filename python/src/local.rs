@@ -1,54 +1,13 @@
 //! Keeps each handle to the thread that made it, wherever Python takes the object.
 
-use std::cell::{Cell, RefCell, RefMut};
+use std::cell::{RefCell, RefMut};
 use std::mem::ManuallyDrop;
 use std::rc::{Rc, Weak};
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::mpsc::{self, Receiver, Sender};
 
 use pyo3::prelude::*;
 
 use crate::errors::raise;
-
-thread_local! {
-    static THREAD: Cell<u64> = const { Cell::new(0) };
-    /// Where other threads return this one's handles. It never holds more than were made.
-    static STRAYS: (Sender<Stray>, Receiver<Stray>) = mpsc::channel();
-}
-
-/// A handle that Python collected on another thread. Dropping this leaks it.
-struct Stray {
-    thread: u64,
-    slot: ManuallyDrop<Rc<dyn Close>>,
-}
-
-// SAFETY: `slot` is reached, and dropped, only after `thread` has been checked.
-unsafe impl Send for Stray {}
-
-/// Drops this thread's handles that were collected elsewhere.
-fn drop_strays() {
-    while let Ok(Ok(stray)) = STRAYS.try_with(|(_, strays)| strays.try_recv()) {
-        // A forked child has its parent's.
-        if stray.thread == this_thread() {
-            drop(ManuallyDrop::into_inner(stray.slot));
-        }
-    }
-}
-
-/// A number that no other thread has had.
-fn this_thread() -> u64 {
-    static NEXT: AtomicU64 = AtomicU64::new(1);
-    if THREAD.get() == 0 {
-        THREAD.set(NEXT.fetch_add(1, Ordering::Relaxed));
-    }
-    THREAD.get()
-}
-
-/// Makes a forked child a stranger to its parent's handles, so that it neither uses nor ends them.
-#[pyfunction]
-pub fn disown_inherited() {
-    THREAD.set(0);
-}
+use crate::threads::{self, Owner};
 
 /// Runs `work` here, while other Python threads run. It must not touch a Python object.
 pub fn unlocked<R>(py: Python<'_>, work: impl FnOnce() -> R) -> R {
@@ -56,55 +15,85 @@ pub fn unlocked<R>(py: Python<'_>, work: impl FnOnce() -> R) -> R {
     // SAFETY: `detach` runs its closure on this thread, and no other can enter a `Local` of ours.
     unsafe impl<T> Send for Unmoved<T> {}
     let work = Unmoved(|| {
-        drop_strays();
+        threads::drop_strays();
         work()
     });
     py.detach(move || Unmoved({ work }.0())).0
 }
 
+/// What a handle is. Several are closed in this order, so that none waits for a reader that will
+/// never read.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    Subscriber,
+    Client,
+    Request,
+    Server,
+    Publisher,
+    Node,
+}
+
+impl Kind {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Subscriber => "subscriber",
+            Self::Client => "client",
+            Self::Request => "request",
+            Self::Server => "server",
+            Self::Publisher => "publisher",
+            Self::Node => "node",
+        }
+    }
+}
+
 /// A handle, until it is closed.
 pub struct Local<T: 'static> {
-    thread: u64,
-    home: Option<Sender<Stray>>,
-    name: &'static str,
+    owner: Owner,
+    kind: Kind,
     slot: ManuallyDrop<Rc<RefCell<Option<T>>>>,
 }
 
-// SAFETY: `slot` is reached, and dropped, only after `thread` has been checked.
+// SAFETY: `slot` is reached, and dropped, only after `owner` has been checked.
 unsafe impl<T> Send for Local<T> {}
 // SAFETY: as above.
 unsafe impl<T> Sync for Local<T> {}
 
 impl<T> Local<T> {
-    pub fn new(name: &'static str, handle: T) -> Self {
+    pub fn new(py: Python<'_>, kind: Kind, handle: T) -> Self {
+        let slot = Rc::new(RefCell::new(Some(handle)));
         Self {
-            thread: this_thread(),
-            home: STRAYS.try_with(|(home, _)| home.clone()).ok(),
-            name,
-            slot: ManuallyDrop::new(Rc::new(RefCell::new(Some(handle)))),
+            owner: threads::adopt(py, kind, Rc::<RefCell<Option<T>>>::downgrade(&slot)),
+            kind,
+            slot: ManuallyDrop::new(slot),
         }
+    }
+
+    /// Whether it was made before this process was forked.
+    pub fn is_inherited(&self) -> bool {
+        self.owner.is_inherited()
+    }
+
+    #[cold]
+    fn refuse(&self, class: &str, cause: &str) -> PyErr {
+        raise(class, format!("this {} {cause}", self.kind.name()))
     }
 
     #[inline(always)]
     fn slot(&self) -> PyResult<RefMut<'_, Option<T>>> {
-        let name = self.name;
-        if self.thread != this_thread() {
-            let cause =
-                format!("this {name} belongs to another thread or process; make a Node in each");
-            return Err(raise("WrongThreadError", cause));
+        if !self.owner.is_current() {
+            let cause = match self.is_inherited() {
+                true => "was made before a fork, and belongs to the parent; make a new Node",
+                false => "belongs to another thread; make a Node in each",
+            };
+            return Err(self.refuse("WrongThreadError", cause));
         }
-        let busy = |_| {
-            raise(
-                "InUseError",
-                format!("this {name} is in the middle of a call"),
-            )
-        };
+        let busy = |_| self.refuse("InUseError", "is in the middle of a call");
         self.slot.try_borrow_mut().map_err(busy)
     }
 
     #[inline(always)]
     pub fn get(&self) -> PyResult<RefMut<'_, T>> {
-        let closed = |_| raise("ClosedError", format!("this {} is closed", self.name));
+        let closed = |_| self.refuse("ClosedError", "is closed");
         RefMut::filter_map(self.slot()?, Option::as_mut).map_err(closed)
     }
 
@@ -119,10 +108,19 @@ impl<T> Local<T> {
         Ok(())
     }
 
-    /// What its node closes it by.
-    pub fn closer(&self) -> PyResult<Weak<dyn Close>> {
+    /// Closes it at the end of a `with`, which a forked child may be leaving too.
+    pub fn exit(&self, py: Python<'_>) -> PyResult<()> {
+        match self.is_inherited() {
+            true => Ok(()),
+            false => self.close(py),
+        }
+    }
+
+    /// Has it closed with the rest of `group`.
+    pub fn join(&self, group: &mut Group) -> PyResult<()> {
         drop(self.slot()?);
-        Ok(Rc::<RefCell<Option<T>>>::downgrade(&self.slot))
+        group.add(self.kind, Rc::<RefCell<Option<T>>>::downgrade(&self.slot));
+        Ok(())
     }
 }
 
@@ -130,12 +128,8 @@ impl<T> Drop for Local<T> {
     fn drop(&mut self) {
         // SAFETY: `slot` is not used again, and on another thread it is only moved.
         let slot = unsafe { ManuallyDrop::take(&mut self.slot) };
-        if self.thread != this_thread() {
-            let (thread, slot) = (self.thread, ManuallyDrop::new(slot as Rc<dyn Close>));
-            if let Some(home) = &self.home {
-                // If its thread has ended, nobody can drop it.
-                let _ = home.send(Stray { thread, slot });
-            }
+        if !self.owner.is_current() {
+            self.owner.hand_back(slot);
         } else if slot.borrow().is_some() {
             // Ending a stream may wait for a subscriber on another Python thread.
             Python::try_attach(|py| unlocked(py, || drop(slot)));
@@ -151,5 +145,25 @@ pub trait Close {
 impl<T> Close for RefCell<Option<T>> {
     fn close(&self) {
         drop(self.try_borrow_mut().ok().and_then(|mut slot| slot.take()));
+    }
+}
+
+/// Handles of one thread that are closed together.
+#[derive(Default)]
+pub struct Group(Vec<(Kind, Weak<dyn Close>)>);
+
+impl Group {
+    pub fn add(&mut self, kind: Kind, handle: Weak<dyn Close>) {
+        if self.0.len() == self.0.capacity() {
+            self.0.retain(|(_, handle)| handle.strong_count() > 0);
+            self.0.reserve(self.0.len());
+        }
+        self.0.push((kind, handle));
+    }
+
+    pub fn close(mut self) {
+        self.0.sort_by_key(|(kind, _)| *kind);
+        let handles = self.0.iter().filter_map(|(_, handle)| handle.upgrade());
+        handles.for_each(|handle| handle.close());
     }
 }

@@ -2,17 +2,16 @@
 
 use std::cell::RefMut;
 use std::os::fd::{AsRawFd, RawFd};
-use std::rc::Weak;
 
-use pyo3::exceptions::PyTypeError;
+use pyo3::exceptions::{PySystemExit, PyTypeError};
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyInt, PyTuple};
 use verbus::{Context, Doorbell, Waitable};
 
 use crate::client::Client;
 use crate::errors::failed;
 use crate::items::Event;
-use crate::local::{Close, Local, unlocked};
+use crate::local::{Group, Kind, Local, unlocked};
 use crate::publisher::Publisher;
 use crate::server::Server;
 use crate::subscriber::Subscriber;
@@ -24,25 +23,22 @@ pub struct Node(Local<Open>);
 
 struct Open {
     node: verbus::Node,
-    endpoints: Vec<Weak<dyn Close>>,
+    endpoints: Group,
     doorbell: Option<Doorbell>,
 }
 
 impl Node {
     fn endpoint<T>(
         &self,
-        name: &'static str,
+        py: Python<'_>,
+        kind: Kind,
         make: impl FnOnce(&verbus::Node) -> verbus::Result<T>,
     ) -> PyResult<Local<T>> {
         let Open {
             node, endpoints, ..
         } = &mut *self.0.get()?;
-        let endpoint = Local::new(name, make(node).map_err(failed)?);
-        if endpoints.len() == endpoints.capacity() {
-            endpoints.retain(|endpoint| endpoint.strong_count() > 0);
-            endpoints.reserve(endpoints.len());
-        }
-        endpoints.push(endpoint.closer()?);
+        let endpoint = Local::new(py, kind, make(node).map_err(failed)?);
+        endpoint.join(endpoints)?;
         Ok(endpoint)
     }
 
@@ -56,9 +52,8 @@ impl Node {
         };
         let ended = unlocked(py, move || {
             let ended = end_stream(&open.node);
-            let endpoints = open.endpoints.iter().filter_map(Weak::upgrade);
-            endpoints.for_each(|endpoint| endpoint.close());
-            drop(open);
+            open.endpoints.close();
+            drop((open.node, open.doorbell));
             ended
         });
         ended.map_err(failed)
@@ -77,10 +72,10 @@ impl Node {
     fn new(py: Python<'_>, address: &str) -> PyResult<Self> {
         let open = Open {
             node: unlocked(py, || Context::new()?.node(address)).map_err(failed)?,
-            endpoints: Vec::new(),
+            endpoints: Group::default(),
             doorbell: None,
         };
-        Ok(Self(Local::new("node", open)))
+        Ok(Self(Local::new(py, Kind::Node, open)))
     }
 
     /// The address without its options. Once the node listens, it has the real port in place of 0.
@@ -90,27 +85,27 @@ impl Node {
     }
 
     /// Makes a publisher of `topic`: words with dots between them.
-    fn publisher(&self, topic: &str) -> PyResult<Publisher> {
-        self.endpoint("publisher", |node| node.publisher(topic))
+    fn publisher(&self, py: Python<'_>, topic: &str) -> PyResult<Publisher> {
+        self.endpoint(py, Kind::Publisher, |node| node.publisher(topic))
             .map(Publisher)
     }
 
     /// Makes a subscriber. In a pattern `*` is one word, and a final `>` is one or more.
     #[pyo3(signature = (*patterns))]
-    fn subscriber(&self, patterns: Vec<String>) -> PyResult<Subscriber> {
-        self.endpoint("subscriber", |node| node.subscriber_of(patterns))
+    fn subscriber(&self, py: Python<'_>, patterns: Vec<String>) -> PyResult<Subscriber> {
+        self.endpoint(py, Kind::Subscriber, |node| node.subscriber_of(patterns))
             .map(Subscriber::new)
     }
 
     /// Makes a server of `service`, which is named like a topic.
-    fn server(&self, service: &str) -> PyResult<Server> {
-        self.endpoint("server", |node| node.server(service))
+    fn server(&self, py: Python<'_>, service: &str) -> PyResult<Server> {
+        self.endpoint(py, Kind::Server, |node| node.server(service))
             .map(Server)
     }
 
     /// Makes a client of `service`.
-    fn client(&self, service: &str) -> PyResult<Client> {
-        self.endpoint("client", |node| node.client(service))
+    fn client(&self, py: Python<'_>, service: &str) -> PyResult<Client> {
+        self.endpoint(py, Kind::Client, |node| node.client(service))
             .map(Client)
     }
 
@@ -157,13 +152,27 @@ impl Node {
         this
     }
 
-    /// An exception aborts the stream, so that it does not look complete.
+    /// Closes. Any exception but `sys.exit(0)` aborts instead, so that the stream does not look complete.
     #[pyo3(signature = (*cause))]
     fn __exit__(&self, py: Python<'_>, cause: &Bound<'_, PyTuple>) -> PyResult<()> {
-        match cause.iter().all(|part| part.is_none()) {
-            true => self.close(py),
-            false => self.abort(py),
+        if self.0.is_inherited() {
+            Ok(())
+        } else if is_success(cause) {
+            self.close(py)
+        } else {
+            self.abort(py)
         }
+    }
+}
+
+/// Whether the arguments of `__exit__` tell of no exception, or of an exit with status 0.
+fn is_success(cause: &Bound<'_, PyTuple>) -> bool {
+    let is_zero = |code: Bound<'_, PyAny>| {
+        code.is_none() || (code.is_instance_of::<PyInt>() && code.eq(0).unwrap_or(false))
+    };
+    match (cause.iter()).find(|part| part.is_instance_of::<PySystemExit>()) {
+        Some(exit) => exit.getattr("code").is_ok_and(is_zero),
+        None => cause.iter().all(|part| part.is_none()),
     }
 }
 

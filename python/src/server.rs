@@ -7,7 +7,7 @@ use verbus::Reply;
 
 use crate::buffer::{export, with_buffer};
 use crate::errors::{not_sent, raise};
-use crate::local::Local;
+use crate::local::{Kind, Local};
 use crate::waiting::Patience;
 
 /// Answers the requests for one service. Iterating gives them, for ever.
@@ -25,7 +25,7 @@ impl Server {
             server.poll(1, |request, reply| {
                 next = Some(Request {
                     data: PyBytes::new(py, request.bytes()).unbind(),
-                    reply: Local::new("request", reply),
+                    reply: Local::new(py, Kind::Request, reply),
                 });
             });
             Ok(next)
@@ -57,7 +57,7 @@ impl Server {
 
     #[pyo3(signature = (*_cause))]
     fn __exit__(&self, py: Python<'_>, _cause: &Bound<'_, PyTuple>) -> PyResult<()> {
-        self.close(py)
+        self.0.exit(py)
     }
 }
 

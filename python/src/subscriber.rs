@@ -133,7 +133,7 @@ impl Subscriber {
 
     #[pyo3(signature = (*_cause))]
     fn __exit__(&self, py: Python<'_>, _cause: &Bound<'_, PyTuple>) -> PyResult<()> {
-        self.close(py)
+        self.0.exit(py)
     }
 }
 

@@ -122,6 +122,47 @@ sys.exit(os.wait()[1])
     assert subprocess.check_output([sys.executable, "-c", program], timeout=90) == b"""[b"the parent's"]\n"""
 
 
+@pytest.mark.parametrize("address", ["shm://forked", "tcp://127.0.0.1:0"])
+def test_a_forked_child_is_told_why_and_leaves_a_with_quietly(address):
+    program = """
+import os, sys, verbus
+with verbus.Node(sys.argv[1]) as node, node.server("a"):
+    source, feed = node.publisher("a"), node.subscriber("a")
+    source.wait_for_subscribers(1, 30)
+    if os.fork() == 0:
+        for call in lambda: source.send(b"child"), feed.receive, node.close, node.abort:
+            try:
+                call()
+            except verbus.WrongThreadError as error:
+                print("before a fork" in str(error), end=" ")
+        sys.exit()
+    assert os.wait()[1] == 0
+    source.send(b"parent")
+    print(feed.receive(30).data)
+"""
+    ended = subprocess.run([sys.executable, "-c", program, address], capture_output=True, text=True, timeout=90)
+    assert (ended.stderr, ended.stdout) == ("", "True True True True b'parent'\n")
+
+
+@pytest.mark.parametrize("address", ["shm://ended", "tcp://127.0.0.1:0"])
+def test_the_handles_of_an_ended_thread_hold_nobody_back(address):
+    def leave_open(place):
+        theirs = verbus.Node(f"{place}?ring=64KiB")
+        feed, server = theirs.subscriber("a"), theirs.server("desk") if "shm" in place else None
+        return theirs, feed, server, feed.receive(PATIENCE)
+
+    with verbus.Node(f"{address}?ring=64KiB") as node:
+        source = node.publisher("a")
+        with ThreadPoolExecutor(1) as pool:
+            kept = pool.submit(leave_open, node.address)
+            source.wait_for_subscribers(1, PATIENCE)
+            source.send(b"one")
+        for _ in range(20_000):
+            source.send(bytes(1000), PATIENCE)
+        assert source.subscribers == 0 and kept.result()[-1].data == b"one"
+        node.server("desk")
+
+
 def test_the_wheel_has_true_stubs_and_the_system_s_libibverbs(target, tmp_path):
     (wheel,) = (target / "languages/wheel").glob("*-abi3-*.whl")
     names = ZipFile(wheel).namelist()

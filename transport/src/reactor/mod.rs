@@ -52,6 +52,8 @@ impl Reactor {
             return Ok(reactor);
         }
         let owner = Process::default();
+        // The generator's first use would panic in a thread's last destructors, so it is now.
+        let _ = fastrand::get_seed();
         if owner.is_child() {
             // Or it would draw the same member ids and ports as its parent and its siblings.
             fastrand::seed(crate::events::random_id());
