@@ -1,9 +1,10 @@
 //! What a subscriber receives.
 
 use verbus_proto::topic::Topic;
-use verbus_transport::subscriber::Delivery;
+use verbus_transport::events::stream_of;
+use verbus_transport::subscriber::{Delivery, Origin};
 
-use crate::{Codec, Result, Schema, StreamId};
+use crate::{Codec, Position, Result, Schema, StreamId};
 
 /// The next thing on a stream. A stream's items come in order.
 #[derive(Debug, Clone, Copy)]
@@ -21,9 +22,11 @@ pub enum Item<'a> {
 }
 
 impl<'a> Item<'a> {
+    /// Hands `handle` the item that `delivery` is, unless that is only for a relay.
     #[inline(always)]
-    pub(crate) fn new(stream: StreamId, delivery: Delivery<'a>) -> Self {
-        match delivery {
+    pub(crate) fn with(origin: &Origin, delivery: Delivery<'a>, handle: &mut impl FnMut(Self)) {
+        let stream = stream_of(origin);
+        handle(match delivery {
             Delivery::Message {
                 topic,
                 sequence,
@@ -39,14 +42,10 @@ impl<'a> Item<'a> {
                 first,
                 count,
             }),
-            Delivery::TooLarge { sequence, .. } => Self::Gap(Gap {
-                stream,
-                first: sequence,
-                count: 1,
-            }),
             Delivery::End => Self::End(stream),
             Delivery::Interrupted => Self::Interrupted(stream),
-        }
+            _ => return,
+        });
     }
 }
 
@@ -84,8 +83,15 @@ impl<'a> Message<'a> {
         self.stream
     }
 
+    /// Its stream and its number, which name it behind any bridge too.
+    #[inline]
+    pub fn position(&self) -> Position {
+        let (stream, sequence) = (self.stream, self.sequence);
+        Position { stream, sequence }
+    }
+
     /// The number that stands for its schema, or 0 for plain bytes. A relay passes it on with
-    /// [`Node::publisher_with_schema_id`](crate::Node::publisher_with_schema_id).
+    /// [`Relay::send`](crate::Relay::send).
     #[inline]
     pub fn schema_id(&self) -> u32 {
         self.topic.schema

@@ -51,6 +51,7 @@ mod owned;
 mod pattern;
 mod payload;
 mod publisher;
+mod relay;
 mod server;
 mod subscriber;
 mod wait;
@@ -58,7 +59,7 @@ mod wait;
 /// The crate whose `Pod` trait marks the types that [`Plain`] carries.
 pub use bytemuck;
 pub use verbus_transport::error::{CallError, Error, ErrorKind, Result, SendError};
-pub use verbus_transport::events::{Event, Peer, Role, StreamId};
+pub use verbus_transport::events::{Event, LostSubscriber, Peer, Position, Role, StreamId};
 pub use verbus_transport::monitor::{ProcessStats, host_stats};
 pub use verbus_transport::stats::Stats;
 
@@ -75,6 +76,7 @@ pub use owned::{OwnedItem, OwnedMessage, OwnedPayload};
 pub use pattern::Pattern;
 pub use payload::Payload;
 pub use publisher::{Batch, Loan, Publisher, TypedPublisher};
+pub use relay::Relay;
 pub use server::{Reply, Server};
 pub use subscriber::Subscriber;
 pub use wait::{Signal, Waitable, wait_any};
@@ -102,4 +104,4 @@ opaque_debug!(
 );
 #[cfg(feature = "tokio")]
 opaque_debug!(AsyncClient);
-opaque_debug!(Doorbell, Reply, RunningLanes, Server, Subscriber);
+opaque_debug!(Doorbell, Relay, Reply, RunningLanes, Server, Subscriber);

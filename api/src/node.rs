@@ -6,8 +6,8 @@ use verbus_transport::fork::Checked;
 use verbus_transport::node;
 
 use crate::{
-    Client, Codec, Doorbell, Error, ErrorKind, Event, Publisher, Result, Schema, Server, Signal,
-    Stats, Subscriber, TypedPublisher,
+    Client, Codec, Doorbell, Error, ErrorKind, Event, LostSubscriber, Publisher, Relay, Result,
+    Schema, Server, Signal, Stats, Subscriber, TypedPublisher,
 };
 
 /// Makes the publishers, subscribers, servers and clients of one address on one thread.
@@ -51,8 +51,8 @@ impl Node {
     /// Makes a publisher of `topic`: words with dots between them, 255 bytes at most.
     ///
     /// The first one starts the node's stream and its listener. All of them share that stream, so
-    /// their messages keep their order, and more cost little. It ends at [`Node::close`], or when
-    /// the node and all its publishers are dropped.
+    /// their messages keep their order, and more cost little. Only [`Node::close`] ends it.
+    /// Dropping the node and all its publishers interrupts it.
     pub fn publisher(&self, topic: &str) -> Result<Publisher> {
         Publisher::new(&self.0, topic, 0)
     }
@@ -67,10 +67,23 @@ impl Node {
     }
 
     /// Makes a publisher of bytes that are already encoded, under the
-    /// [`Message::schema_id`](crate::Message::schema_id) that they came with. It is for relays and
-    /// recordings, which carry typed messages without knowing their types.
+    /// [`Message::schema_id`](crate::Message::schema_id) that they came with. It is for programs
+    /// that carry typed messages without knowing their types.
     pub fn publisher_with_schema_id(&self, topic: &str, schema_id: u32) -> Result<Publisher> {
         Publisher::new(&self.0, topic, schema_id)
+    }
+
+    /// Makes the node carry other streams in place of one of its own, until it is closed.
+    pub fn relay(&self) -> Result<Relay> {
+        let (inner, mode) = (self.0.relay(false)?.into(), self.0.wait_mode());
+        Ok(Relay { inner, mode })
+    }
+
+    /// The same for a set of streams that comes to an end, as a file's does. Even between two of
+    /// them, no subscriber [is done](Subscriber::is_done) before the node is closed.
+    pub fn finite_relay(&self) -> Result<Relay> {
+        let (inner, mode) = (self.0.relay(true)?.into(), self.0.wait_mode());
+        Ok(Relay { inner, mode })
     }
 
     /// Makes a subscriber to the topics that fit `pattern`, in which `*` is one word and a final
@@ -138,6 +151,12 @@ impl Node {
         self.0.stats()
     }
 
+    /// Under `?slow=block`, the subscribers that went without a goodbye and lack messages that were
+    /// accepted, before or since. It can be asked after [`Node::close`] too.
+    pub fn lost_subscribers(&self) -> Vec<LostSubscriber> {
+        self.0.lost_subscribers()
+    }
+
     /// Makes a flag with which any thread can end this thread's [`wait_any`](crate::wait_any).
     pub fn signal(&self) -> Signal {
         Signal(self.0.signal().into())
@@ -171,15 +190,15 @@ impl Node {
     /// node's publishers are closed, and a new one starts a new stream. Its other handles go on.
     /// It also delivers the replies that its servers have accepted, or fails.
     ///
-    /// It fails, naming them, if subscribers take nothing for `?linger=` (5 s). Dropping the node
-    /// and its publishers does the same, but can only print that failure to standard error. So call
-    /// [`Node::abort`] before an early return that leaves the stream incomplete.
+    /// It fails, naming them, if subscribers take nothing for `?linger=` (5 s). They then see
+    /// the stream interrupted.
     pub fn close(&self) -> Result<()> {
         self.0.close(true)
     }
 
     /// Like [`Node::close`], for a publisher that could not finish: subscribers get what was
-    /// accepted, then [`Item::Interrupted`](crate::Item::Interrupted). A panic does this too.
+    /// accepted, then [`Item::Interrupted`](crate::Item::Interrupted). Dropping the node and its
+    /// publishers does this too, but can only print a failure to standard error.
     pub fn abort(&self) -> Result<()> {
         self.0.close(false)
     }

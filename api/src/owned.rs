@@ -2,7 +2,7 @@
 
 use verbus_proto::topic::Topic;
 
-use crate::{Codec, Gap, Item, Message, Payload, Result, Schema, StreamId};
+use crate::{Codec, Gap, Item, Message, Payload, Position, Result, Schema, StreamId};
 
 /// An [`Item`] that can be kept, and sent to other threads. `item.into()` makes one.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -47,6 +47,11 @@ impl OwnedMessage {
     /// The topic that it was sent on.
     pub fn topic(&self) -> &str {
         &self.topic.name
+    }
+
+    /// Its stream and its number.
+    pub fn position(&self) -> Position {
+        self.as_message().position()
     }
 
     /// The whole message, for its number, its stream and decoding.

@@ -10,7 +10,7 @@ use verbus_transport::fork::PerProcess;
 use verbus_transport::node::Node;
 use verbus_transport::stream::{self, Stream};
 
-use crate::{Codec, Result, SendError, StreamId};
+use crate::{Codec, Position, Result, SendError, StreamId};
 
 /// Sends the messages of one topic.
 ///
@@ -20,7 +20,7 @@ use crate::{Codec, Result, SendError, StreamId};
 ///
 /// A subscriber normally starts at the next message. So that one which is already running misses
 /// nothing, a new stream keeps its start for `?grace=` (200 ms on shared memory, else 500 ms), even
-/// if that delays a send or a close. [`Publisher::wait_for_subscribers`] ends that time early.
+/// if that delays a send or a close. After [`Publisher::wait_for_subscribers`] it delays no send.
 ///
 /// ```
 /// use std::time::Duration;
@@ -130,6 +130,17 @@ impl Publisher {
     /// The stream that this publisher sends on.
     pub fn stream(&self) -> StreamId {
         self.stream.id()
+    }
+
+    /// The position of the next message that any of the node's publishers sends.
+    pub fn next_position(&self) -> Position {
+        self.stream.next_position()
+    }
+}
+
+impl Drop for Publisher {
+    fn drop(&mut self) {
+        self.stream.release(self.topic);
     }
 }
 

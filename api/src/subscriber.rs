@@ -48,8 +48,19 @@ impl Subscriber {
         self.inner.poll(
             limit,
             #[inline(always)]
-            |stream, delivery| handle(Item::new(stream, delivery)),
+            |origin, delivery| Item::with(origin, delivery, &mut handle),
         )
+    }
+
+    /// Whether every publisher is done: some stream has ended or been interrupted, none is open,
+    /// and nothing waits to be read. Ask after each poll, even one that handed over nothing.
+    pub fn is_done(&self) -> bool {
+        self.inner.is_done()
+    }
+
+    /// Whether no stream stands interrupted: each has ended, or is still going.
+    pub fn is_complete(&self) -> bool {
+        self.inner.is_complete()
     }
 
     /// Waits, as `?wait=` says, until a poll has something to do. Returns false after `timeout`.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use verbus_transport::address::Wait;
 use verbus_transport::reactor::{self, Reactor, Ready};
 
-use crate::{Client, Node, Publisher, Server, Subscriber, TypedPublisher};
+use crate::{Client, Node, Publisher, Relay, Server, Subscriber, TypedPublisher};
 
 /// A handle that [`wait_any`] takes.
 ///
@@ -14,6 +14,7 @@ use crate::{Client, Node, Publisher, Server, Subscriber, TypedPublisher};
 /// |---|---|
 /// | [`Subscriber`], [`Server`], [`Client`] | a poll has something to do |
 /// | [`Publisher`], [`TypedPublisher`] | the send that was last refused has room |
+/// | [`Relay`] | the same, or a flush is due |
 /// | [`Node`] | it has events |
 /// | [`Signal`] | it is raised |
 pub trait Waitable: sealed::Sealed {}
@@ -50,6 +51,7 @@ waitable! {
     Server: this => &this.inner, Some((this.inner.reactor(), this.mode));
     Client: this => &this.inner, Some((this.inner.reactor(), this.mode));
     Publisher: this => &**this.stream, Some((this.stream.reactor(), this.mode));
+    Relay: this => &**this.inner, Some((this.inner.stream().reactor(), this.mode));
     Node: this => &this.0, Some((this.0.reactor(), this.0.wait_mode()));
     Signal: this => &*this.0, None;
 }

@@ -111,7 +111,7 @@ impl Reading {
         match self.pieces.try_recv() {
             Ok(piece) => Some(piece),
             Err(TryRecvError::Empty) => None,
-            Err(TryRecvError::Disconnected) => Some(Piece::End(Ending::Unreadable(Failure::new(
+            Err(TryRecvError::Disconnected) => Some(Piece::End(Ending::Broken(Failure::new(
                 "the thread that reads the input has died",
             )))),
         }

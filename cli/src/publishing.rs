@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use verbus::{ErrorKind, Publisher, SendError};
+use verbus::{ErrorKind, Publisher, Relay, SendError, Waitable};
 
 use crate::flags::{Slow, with_choice};
 use crate::notice::{count, notice};
@@ -30,8 +30,30 @@ impl Audience {
     }
 }
 
+/// A publisher or a relay.
+pub trait Sender: Waitable {
+    fn subscribers(&self) -> usize;
+    fn wait_for_subscribers(&self, count: usize, timeout: Duration) -> verbus::Result<()>;
+}
+
+macro_rules! sender {
+    ($($type:ty),+) => {$(
+        impl Sender for $type {
+            fn subscribers(&self) -> usize {
+                <$type>::subscribers(self)
+            }
+
+            fn wait_for_subscribers(&self, count: usize, timeout: Duration) -> verbus::Result<()> {
+                <$type>::wait_for_subscribers(self, count, timeout)
+            }
+        }
+    )+};
+}
+
+sender!(Publisher, Relay);
+
 impl Session {
-    pub fn wait_for_subscribers(&self, publisher: &Publisher, wanted: usize) -> Result<()> {
+    pub fn wait_for_subscribers(&self, publisher: &impl Sender, wanted: usize) -> Result<()> {
         let (since, all) = (Instant::now(), count(wanted as u64, "subscriber"));
         if publisher.subscribers() < wanted && self.reports_peers {
             notice!("waiting for {all}");
@@ -59,15 +81,15 @@ impl Session {
 
     /// Tries `send` until it is no longer back-pressured.
     #[cold]
-    pub fn persist(
+    pub fn persist<S: Sender, T>(
         &self,
-        publisher: &mut Publisher,
-        mut send: impl FnMut(&mut Publisher) -> Result<(), SendError>,
-    ) -> Result<()> {
+        publisher: &mut S,
+        mut send: impl FnMut(&mut S) -> Result<T, SendError>,
+    ) -> Result<T> {
         let since = Instant::now();
         loop {
             match send(publisher) {
-                Ok(()) => return Ok(()),
+                Ok(sent) => return Ok(sent),
                 Err(SendError::BackPressured) => {}
                 Err(cause) => {
                     return Err(Failure::new(format!("{}: {cause}", self.node.address())));
@@ -90,7 +112,7 @@ impl Session {
     }
 
     /// Ends the stream if `sending` went well, and otherwise breaks it off, so that no subscriber
-    /// takes a part for the whole.
+    /// takes a part for the whole. It fails if one that was waited for was lost on the way.
     pub fn end_stream(&self, sending: Result<()>) -> Result<()> {
         let outcome = sending.and_then(|()| self.drain());
         let closed = match outcome {
@@ -98,7 +120,16 @@ impl Session {
             Err(_) => self.node.abort(),
         };
         let _ = self.attend();
-        outcome.and(closed.map_err(Failure::from))
+        outcome.and(closed.map_err(Failure::from))?;
+        let mut lost = self.node.lost_subscribers().into_iter();
+        lost.find(|lost| lost.was_awaited).map_or(Ok(()), |lost| {
+            Err(Failure::new(format!(
+                "{}: {}, which --wait-for counted, was lost with {} undelivered",
+                self.node.address(),
+                lost.peer,
+                count(lost.undelivered, "message")
+            )))
+        })
     }
 
     /// Closing waits only `?linger=` for a stalled subscriber, and `--slow block` promises more.

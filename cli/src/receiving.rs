@@ -1,6 +1,5 @@
 //! A command's subscription: passing messages on, reporting gaps, and knowing when to stop.
 
-use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use verbus::{Event, Gap, Item, Message, StreamId, Subscriber};
@@ -26,11 +25,47 @@ pub struct Until {
 
 /// Where a subscription's messages go.
 pub trait Sink {
-    fn message(&mut self, message: Message<'_>) -> Result<()>;
+    fn message(&mut self, _message: Message<'_>) -> Result<()> {
+        Ok(())
+    }
 
-    /// The gap has been reported and counted already.
+    /// The caller reports and counts the gap.
     fn gap(&mut self, _gap: Gap) -> Result<()> {
         Ok(())
+    }
+
+    fn end(&mut self, _stream: StreamId) -> Result<()> {
+        Ok(())
+    }
+
+    fn interrupted(&mut self, _stream: StreamId) -> Result<()> {
+        Ok(())
+    }
+
+    /// The poll itself, for a sink that takes the items as it goes. Each is shown to `observe`.
+    #[inline]
+    fn poll(
+        &mut self,
+        subscriber: &mut Subscriber,
+        limit: usize,
+        observe: &mut impl FnMut(&Item<'_>),
+    ) -> Result<usize> {
+        let mut outcome = Ok(());
+        let items = subscriber.poll(limit, |item| {
+            let taken = match item {
+                _ if outcome.is_err() => return,
+                Item::Message(message) => self.message(message),
+                Item::Gap(gap) => self.gap(gap),
+                Item::End(stream) => self.end(stream),
+                Item::Interrupted(stream) => self.interrupted(stream),
+                _ => Ok(()),
+            };
+            match taken {
+                Ok(()) => observe(&item),
+                Err(failure) => outcome = Err(failure),
+            }
+        });
+        outcome.map(|()| items)
     }
 
     /// Called before each wait, and last of all.
@@ -42,22 +77,11 @@ pub trait Sink {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Stream {
-    Live,
-    Ended,
-    Interrupted,
-}
-
 pub struct Subscription<'a> {
     session: &'a Session,
     until: Until,
     pub received: Tally,
     pub lost: u64,
-    /// Kept for `--until-end` only.
-    streams: HashMap<StreamId, Stream>,
-    /// The stream of the last message, while that is live.
-    current: Option<StreamId>,
     first_heard: Option<Instant>,
     last_heard: Instant,
     has_met_publisher: bool,
@@ -70,8 +94,6 @@ impl<'a> Subscription<'a> {
             until,
             received: Tally::default(),
             lost: 0,
-            streams: HashMap::new(),
-            current: None,
             first_heard: None,
             last_heard: Instant::now(),
             has_met_publisher: false,
@@ -112,23 +134,19 @@ impl<'a> Subscription<'a> {
             let wanted = self.until.count.unwrap_or(u64::MAX) - self.received.messages;
             if wanted == 0 {
                 return Ok(());
-            } else if let Some(outcome) = self.ending() {
-                return outcome;
             }
             stop::check()?;
-            let mut outcome = Ok(());
-            let items = subscriber.poll(wanted.min(ITEMS_PER_POLL) as usize, |item| {
-                if outcome.is_ok()
-                    && let Err(failure) = self.take(item, sink)
-                {
-                    outcome = Err(failure);
-                }
-            });
+            let limit = wanted.min(ITEMS_PER_POLL) as usize;
+            let items = sink.poll(subscriber, limit, &mut |item| self.count(item))?;
             if items > 0 {
                 self.last_heard = Instant::now();
                 self.first_heard.get_or_insert(self.last_heard);
                 progress.show(self.received.messages, self.received.messages);
-                outcome?;
+            }
+            if self.until.until_end && subscriber.is_done() {
+                self.take_events();
+                return self.ending(subscriber);
+            } else if items > 0 {
                 continue;
             }
             let left = self.session.time_left(self.last_heard, || {
@@ -144,61 +162,35 @@ impl<'a> Subscription<'a> {
     fn take_events(&mut self) {
         self.session.node.poll_events(|event| {
             report(&event);
-            if let Event::PeerUp(peer) = event {
-                if !std::mem::replace(&mut self.has_met_publisher, true) {
-                    self.last_heard = Instant::now();
-                }
-                // Its end may have been read before this news of its start.
-                if let Some(stream) = peer.stream.filter(|_| self.until.until_end) {
-                    self.streams.entry(stream).or_insert(Stream::Live);
-                }
+            if matches!(event, Event::PeerUp(_))
+                && !std::mem::replace(&mut self.has_met_publisher, true)
+            {
+                self.last_heard = Instant::now();
             }
         });
     }
 
     #[inline]
-    fn take(&mut self, item: Item<'_>, sink: &mut impl Sink) -> Result<()> {
+    fn count(&mut self, item: &Item<'_>) {
         match item {
-            Item::Message(message) => {
-                if self.current != Some(message.stream()) {
-                    self.note(message.stream(), Stream::Live);
-                }
-                sink.message(message)?;
-                self.received.add(message.bytes().len());
-            }
+            Item::Message(message) => self.received.add(message.bytes().len()),
             Item::Gap(gap) => {
-                self.note(gap.stream, Stream::Live);
                 self.lost = self.lost.saturating_add(gap.count);
                 notice!("gap: {} messages lost", gap.count);
-                sink.gap(gap)?;
             }
-            Item::End(stream) => self.note(stream, Stream::Ended),
-            Item::Interrupted(stream) => self.note(stream, Stream::Interrupted),
             _ => {}
         }
-        Ok(())
     }
 
-    fn note(&mut self, stream: StreamId, state: Stream) {
-        self.current = (state == Stream::Live).then_some(stream);
-        if self.until.until_end {
-            self.streams.insert(stream, state);
+    /// How `--until-end` turned out.
+    fn ending(&self, subscriber: &Subscriber) -> Result<()> {
+        if subscriber.is_complete() || self.until.count == Some(self.received.messages) {
+            return Ok(());
         }
-    }
-
-    /// How `--until-end` turned out, once no stream is live.
-    fn ending(&self) -> Option<Result<()>> {
-        let any = |state| self.streams.values().any(|stream| *stream == state);
-        if self.streams.is_empty() || any(Stream::Live) {
-            None
-        } else if any(Stream::Interrupted) {
-            Some(Err(Failure::new(format!(
-                "{}: the publisher was lost before the end of its stream; \
-                 without --until-end this would wait for its return",
-                self.session.node.address()
-            ))))
-        } else {
-            Some(Ok(()))
-        }
+        Err(Failure::new(format!(
+            "{}: the publisher was lost before the end of its stream; \
+             without --until-end this would wait for its return",
+            self.session.node.address()
+        )))
     }
 }

@@ -44,10 +44,8 @@ impl Block {
 #[derive(Debug, PartialEq, Eq)]
 pub enum Ending {
     Clean,
-    /// Part of a record.
-    Truncated(Failure),
-    /// Something that cannot be read or sent, and perhaps more.
-    Unreadable(Failure),
+    /// Part of a record, or something that cannot be read.
+    Broken(Failure),
 }
 
 pub enum Piece {
@@ -132,7 +130,7 @@ impl<R: Read> Splitter<R> {
             .map_err(|cause| {
                 let (name, offset) = (&self.name, self.offset + held as u64);
                 let message = format!("cannot read {name} at byte offset {offset}: {cause}");
-                Ending::Unreadable(Failure::new(message))
+                Ending::Broken(Failure::new(message))
             })?;
         self.pending.truncate(held + len);
         self.is_exhausted = len == 0;
@@ -171,7 +169,7 @@ impl<R: Read> Splitter<R> {
     }
 
     fn too_large(&self, bound: &str, len: usize) -> Ending {
-        Ending::Unreadable(Failure::new(format!(
+        Ending::Broken(Failure::new(format!(
             "{}, has {bound}{len} bytes, over the limit of {}; \
              check --format, or raise `?max_message=` on both ends, up to 1GiB",
             self.place(),
@@ -189,7 +187,7 @@ impl<R: Read> Splitter<R> {
             ),
             None => "inside its length".into(),
         };
-        Ending::Truncated(Failure::new(format!(
+        Ending::Broken(Failure::new(format!(
             "{}, is truncated: the input ends {lack}; check the file and --format",
             self.place()
         )))

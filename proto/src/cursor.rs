@@ -3,6 +3,7 @@
 use crate::fragment;
 use crate::log::{Large, Log, Mark};
 use crate::record::{self, HEADER_LEN, Kind, Record, footprint};
+use crate::stream::is_before;
 use crate::topic::{Filter, Topic, Topics};
 
 /// Room for the skip and position records that may come before a message.
@@ -16,6 +17,15 @@ enum Interest {
     Bound,
 }
 
+impl Interest {
+    fn of(filter: &Filter, topic: &Topic) -> Self {
+        match topic.name.is_empty() || filter.wants(&topic.name) {
+            true => Self::Unbound,
+            false => Self::Unwanted,
+        }
+    }
+}
+
 /// Reads a log for one peer: leaves out what it did not ask for, names each topic before its
 /// first use, cuts what no frame holds, and says so when the log has moved on without it.
 #[derive(Debug)]
@@ -26,6 +36,8 @@ pub struct Cursor {
     interest: Vec<Interest>,
     /// Unwanted messages that the peer has not been told of.
     skipped: u64,
+    /// The latest run of unwanted messages: its first number, and the one after its last.
+    quiet: (u64, u64),
     /// The next frame starts by giving the next message's number.
     must_number: bool,
     numbers_every_frame: bool,
@@ -49,10 +61,31 @@ impl Cursor {
             filter,
             interest: Vec::new(),
             skipped: 0,
+            quiet: (sequence, sequence),
             must_number: at.sequence != sequence,
             numbers_every_frame: false,
             sent: 0,
             large: None,
+        }
+    }
+
+    /// Makes the cursor for a peer that has come back, and expects message `sequence`. This one was
+    /// its last, and knows which messages it would not have wanted, so that they are no gap.
+    pub fn resume(&self, log: &Log, sequence: u64, filter: Filter) -> Self {
+        let wanted = self.next_wanted(sequence);
+        Self {
+            skipped: wanted.wrapping_sub(sequence),
+            quiet: (sequence, wanted),
+            ..Self::new(log, wanted, filter)
+        }
+    }
+
+    /// The first message from `sequence` on that the peer may want.
+    pub fn next_wanted(&self, sequence: u64) -> u64 {
+        let (first, end) = self.quiet;
+        match !is_before(sequence, first) && is_before(sequence, end) {
+            true => end,
+            false => sequence,
         }
     }
 
@@ -302,7 +335,13 @@ impl Cursor {
     fn pass_over(&mut self, record: Record<'_>) {
         // Skips are reported before the gap, so those that come after it become part of it.
         self.skipped += u64::from(record.kind != Kind::PAD && !self.must_number);
+        let before = self.at.sequence;
         self.at = step(self.at, record);
+        let is_same_run = self.quiet.1 == before;
+        self.quiet = (
+            if is_same_run { self.quiet.0 } else { before },
+            self.at.sequence,
+        );
     }
 
     #[inline]
@@ -322,19 +361,16 @@ impl Cursor {
     #[cold]
     fn judge_new_topics(&mut self, topics: &Topics) -> &[Interest] {
         let new = topics.all()[self.interest.len()..].iter();
-        self.interest
-            .extend(new.map(|topic| match self.filter.wants(&topic.name) {
-                true => Interest::Unbound,
-                false => Interest::Unwanted,
-            }));
+        (self.interest).extend(new.map(|topic| Interest::of(&self.filter, topic)));
         &self.interest
     }
-}
 
-/// Whether message number `a` comes before `b`. Numbers wrap.
-#[inline]
-pub fn is_before(a: u64, b: u64) -> bool {
-    (a.wrapping_sub(b) as i64) < 0
+    /// Notes that `id` now stands for another topic.
+    pub fn rebind(&mut self, id: u32, topics: &Topics) {
+        if let Some(interest) = self.interest.get_mut(id as usize) {
+            *interest = Interest::of(&self.filter, &topics.all()[id as usize]);
+        }
+    }
 }
 
 /// The boundary after `record`, as it is stored in a stream's log.

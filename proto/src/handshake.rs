@@ -9,10 +9,11 @@ use std::time::Duration;
 
 use crate::key::Nonce;
 use crate::record::Malformed;
+use crate::stream::About;
 use crate::topic::{NAME_LEN_MAX, PATTERNS_MAX};
 
 /// The version of the records and greetings. Peers that differ refuse each other.
-pub const VERSION: u16 = 1;
+pub const VERSION: u16 = 2;
 
 /// The most bytes of its own that an application may show to an accept hook.
 pub const PRIVATE_DATA_MAX: usize = 1024;
@@ -39,6 +40,8 @@ pub enum GreetingError {
 pub enum Purpose {
     /// A publisher's messages.
     Subscribe {
+        /// Its random id, the same on each of its connections.
+        id: u64,
         /// The topics that it wants.
         patterns: Vec<String>,
         /// How long it has existed. One that is older than the stream is owed all of it.
@@ -67,15 +70,15 @@ pub struct Hello {
 pub enum Answer {
     /// The subscriber is in.
     Stream {
-        /// The stream's random id.
-        id: u64,
+        /// The session.
+        about: About,
         /// The first message that it is owed.
         next: u64,
     },
     /// The subscriber is in, on shared memory. The ring's files come with this.
     Ring {
-        /// The stream's random id.
-        id: u64,
+        /// The session.
+        about: About,
         /// Which of the ring's readers it is.
         slot: u8,
         /// It is older than the stream, so whatever comes before its start is a gap.
@@ -153,12 +156,14 @@ impl Hello {
         let start = |kind| Out::new().put([kind]).bytes(&self.private_data);
         match &self.purpose {
             Purpose::Subscribe {
+                id,
                 patterns,
                 age,
                 resume,
             } => {
                 let (stream, next) = resume.unwrap_or((0, 0));
-                let out = start(1).put((age.as_micros() as u64).to_le_bytes());
+                let out = start(1).put(id.to_le_bytes());
+                let out = out.put((age.as_micros() as u64).to_le_bytes());
                 let out = out.put(stream.to_le_bytes()).put(next.to_le_bytes());
                 let out = out.put((patterns.len() as u16).to_le_bytes());
                 patterns
@@ -177,13 +182,14 @@ impl Hello {
         let private_data = input.bytes(PRIVATE_DATA_MAX)?.to_vec();
         let purpose = match kind {
             [1] => {
-                let age = Duration::from_micros(input.u64()?);
+                let (id, age) = (input.u64()?, Duration::from_micros(input.u64()?));
                 let resume = Some((input.u64()?, input.u64()?)).filter(|(stream, _)| *stream != 0);
                 let count = Some(input.u16()?.into())
                     .filter(|n| *n <= PATTERNS_MAX)
                     .ok_or(BAD)?;
                 let patterns = (0..count).map(|_| input.text(NAME_LEN_MAX));
                 Purpose::Subscribe {
+                    id,
                     patterns: patterns.collect::<Result<_, _>>()?,
                     age,
                     resume,
@@ -206,7 +212,7 @@ impl Answer {
     pub fn encode(&self) -> Vec<u8> {
         let out = Out::new();
         let out = match self {
-            Self::Stream { id, next } => out.put([1]).put(id.to_le_bytes()).put(next.to_le_bytes()),
+            Self::Stream { about, next } => out.put([1]).about(about).put(next.to_le_bytes()),
             Self::Lane {
                 lane,
                 lanes,
@@ -223,12 +229,12 @@ impl Answer {
             Self::UnknownService(has) => out.put([4]).bytes(cut(has, REASON_LEN_MAX).as_bytes()),
             Self::Absent(what) => out.put([5]).bytes(cut(what, REASON_LEN_MAX).as_bytes()),
             Self::Ring {
-                id,
+                about,
                 slot,
                 is_owed_all,
             } => out
                 .put([6])
-                .put(id.to_le_bytes())
+                .about(about)
                 .put([*slot, (*is_owed_all).into()]),
         };
         out.0
@@ -239,7 +245,7 @@ impl Answer {
         let mut input = In::new(bytes)?;
         Ok(match input.take()? {
             [1] => Self::Stream {
-                id: input.u64()?,
+                about: input.about()?,
                 next: input.u64()?,
             },
             [2] => {
@@ -258,9 +264,9 @@ impl Answer {
             [4] => Self::UnknownService(input.text(REASON_LEN_MAX)?),
             [5] => Self::Absent(input.text(REASON_LEN_MAX)?),
             [6] => {
-                let (id, [slot, is_owed_all]) = (input.u64()?, input.take()?);
+                let (about, [slot, is_owed_all]) = (input.about()?, input.take()?);
                 Self::Ring {
-                    id,
+                    about,
                     slot,
                     is_owed_all: is_owed_all != 0,
                 }
@@ -288,6 +294,11 @@ impl Out {
     fn put(mut self, bytes: impl AsRef<[u8]>) -> Self {
         self.0.extend_from_slice(bytes.as_ref());
         self
+    }
+
+    fn about(self, about: &About) -> Self {
+        let words = [about.id, about.publisher].map(u64::to_le_bytes);
+        self.put(words.as_flattened()).put([about.is_relay.into()])
     }
 
     fn bytes(self, bytes: &[u8]) -> Self {
@@ -320,6 +331,14 @@ impl<'a> In<'a> {
         self.take().map(u64::from_le_bytes)
     }
 
+    fn about(&mut self) -> Result<About, Malformed> {
+        Ok(About {
+            id: Some(self.u64()?).filter(|id| *id != 0).ok_or(BAD)?,
+            publisher: self.u64()?,
+            is_relay: self.take::<1>()?[0] & 1 == 1,
+        })
+    }
+
     fn bytes(&mut self, len_max: usize) -> Result<&'a [u8], Malformed> {
         let len = usize::from(self.u16()?);
         self.0
@@ -345,6 +364,7 @@ mod tests {
         let (age, resume) = (Duration::from_micros(5), Some((3, u64::MAX)));
         for purpose in [
             Purpose::Subscribe {
+                id: 1,
                 patterns,
                 age,
                 resume,
@@ -362,7 +382,10 @@ mod tests {
             assert_eq!(Hello::decode(&bytes), Ok(hello));
         }
         for answer in [
-            Answer::Stream { id: 1, next: 2 },
+            Answer::Stream {
+                about: About::plain(1),
+                next: 2,
+            },
             Answer::Lane {
                 lane: 1,
                 lanes: 4,
@@ -372,7 +395,7 @@ mod tests {
             Answer::Refused("no".into()),
             Answer::Absent("later".into()),
             Answer::Ring {
-                id: 1,
+                about: About::plain(1),
                 slot: 63,
                 is_owed_all: true,
             },

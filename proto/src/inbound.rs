@@ -1,11 +1,11 @@
-//! A subscriber's view of one stream: records in; messages, gaps and the end out.
+//! Decoding one source: records in; numbered messages, gaps and the end out.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::cursor::is_before;
 use crate::fragment::{Assembled, Assembler};
 use crate::record::{self, Header, Kind, Malformed, Record, footprint};
+use crate::stream::{NOTICE_LEN_MAX, distance};
 use crate::topic::{self, Filter, TOPICS_MAX, Topic};
 
 /// The longest message for [`Inbound::take_lone`].
@@ -44,12 +44,46 @@ pub enum Delivery<'a> {
     End,
     /// The publisher was lost before it ended the stream. No record says so; the transport does.
     Interrupted,
+    /// A relay's notice. A subscription takes these itself.
+    Notice {
+        /// Its number in the session.
+        sequence: u64,
+        /// Its body.
+        bytes: &'a [u8],
+    },
+    /// For a relay only: the stream is brought from this number on.
+    Opened {
+        /// That number.
+        first: u64,
+    },
+    /// For a relay only: a stream that only stood for those to come is over.
+    Withdrawn,
+}
+
+impl Delivery<'_> {
+    /// The same, if it borrows nothing. A message or a notice becomes a gap of one.
+    pub fn without_message(&self) -> Delivery<'static> {
+        match *self {
+            Self::Message { sequence, .. }
+            | Self::TooLarge { sequence, .. }
+            | Self::Notice { sequence, .. } => Delivery::Gap {
+                first: sequence,
+                count: 1,
+            },
+            Self::Gap { first, count } => Delivery::Gap { first, count },
+            Self::End => Delivery::End,
+            Self::Interrupted => Delivery::Interrupted,
+            Self::Opened { first } => Delivery::Opened { first },
+            Self::Withdrawn => Delivery::Withdrawn,
+        }
+    }
 }
 
 #[derive(Debug, Clone)]
 enum Binding {
     Unknown,
     Unwanted,
+    Notices,
     Wanted(Topic),
 }
 
@@ -64,13 +98,20 @@ pub struct Bindings {
 }
 
 impl Bindings {
-    /// Takes a [`Kind::BIND`] record.
+    /// Takes a [`Kind::BIND`] record. One with no body takes the id's name away.
     pub fn bind(&mut self, record: Record<'_>) -> Result<(), Malformed> {
         const BAD: Malformed = Malformed("a topic that is not valid");
+        if record.body.is_empty() {
+            self.named -= usize::from(self.knows(record.tag));
+            self.beyond.remove(&record.tag);
+            let place = self.by_id.get_mut(record.tag as usize);
+            place.into_iter().for_each(|it| *it = Binding::Unknown);
+            return Ok(());
+        }
         let (schema, name) = record.body.split_first_chunk().ok_or(BAD)?;
         let name = str::from_utf8(name).map_err(|_| BAD)?;
         let id = record.tag as usize;
-        if id >= TOPICS_MAX || topic::check_topic(name).is_err() {
+        if id >= TOPICS_MAX || !name.is_empty() && topic::check_topic(name).is_err() {
             return Err(BAD);
         }
         self.named += usize::from(!self.knows(record.tag));
@@ -87,6 +128,7 @@ impl Bindings {
             None => self.beyond.entry(record.tag).or_insert(Binding::Unknown),
         };
         *place = match self.filter.wants(name) {
+            _ if name.is_empty() => Binding::Notices,
             true => Binding::Wanted(Topic {
                 name: name.into(),
                 schema: u32::from_le_bytes(*schema),
@@ -112,6 +154,19 @@ impl Bindings {
         !matches!(self.get(id), None | Some(Binding::Unknown))
     }
 
+    /// Whether the topic is named, and its messages are only to be counted.
+    #[inline]
+    pub fn is_unwanted(&self, id: u32) -> bool {
+        matches!(self.get(id), Some(Binding::Unwanted))
+    }
+
+    /// Forgets every name.
+    pub fn clear(&mut self) {
+        self.by_id.clear();
+        self.beyond.clear();
+        self.named = 0;
+    }
+
     /// The topic, if it is named and wanted.
     #[inline]
     pub fn wanted(&self, id: u32) -> Option<&Topic> {
@@ -119,6 +174,34 @@ impl Bindings {
             Some(Binding::Wanted(topic)) => Some(topic),
             _ => None,
         }
+    }
+
+    /// Gives the number `next` to a message of `len` bytes, and returns what is to be seen of it.
+    fn number<'a>(
+        &'a self,
+        next: &mut u64,
+        Record { kind, tag, body }: Record<'a>,
+        len: usize,
+        len_max: usize,
+    ) -> Result<Option<Delivery<'a>>, Malformed> {
+        let (sequence, is_whole, bytes) = (*next, body.len() == len, body);
+        let delivery = match self.get(tag).filter(|_| kind == Kind::MESSAGE) {
+            Some(Binding::Wanted(topic)) if is_whole && len <= len_max => Some(Delivery::Message {
+                topic,
+                sequence,
+                bytes,
+            }),
+            Some(Binding::Wanted(_)) => Some(Delivery::TooLarge { sequence, len }),
+            Some(Binding::Notices) if is_whole => Some(Delivery::Notice { sequence, bytes }),
+            Some(Binding::Notices) => Some(Delivery::Gap {
+                first: sequence,
+                count: 1,
+            }),
+            Some(Binding::Unwanted) => None,
+            _ => return Err(Malformed("a message on a topic that it never named")),
+        };
+        *next = sequence.wrapping_add(1);
+        Ok(delivery)
     }
 }
 
@@ -129,8 +212,8 @@ pub struct Inbound {
     pub bindings: Bindings,
     /// The number of the next message.
     pub next: u64,
-    /// After a reconnection, messages before this one have been delivered already.
-    repeats_until: Option<u64>,
+    /// Whether that one has begun to arrive in parts.
+    is_part_way: bool,
     len_max: usize,
     assembler: Assembler,
 }
@@ -147,32 +230,17 @@ impl Inbound {
         Self {
             bindings,
             next,
-            repeats_until: None,
+            is_part_way: false,
             len_max,
             assembler: Assembler::new(len_max),
         }
     }
 
-    /// The stream goes on over a new link from message `next`, which may be one already seen.
-    pub fn resume(&mut self, next: u64) {
-        let seen = self.delivered_until();
-        self.repeats_until = is_before(next, seen).then_some(seen);
-        // Past what was seen, the position record that follows reports the gap.
-        self.next = if is_before(next, seen) { next } else { seen };
-        self.assembler.abandon();
-    }
-
-    /// Frees what only a connected stream needs.
-    pub fn rest(&mut self) {
-        self.assembler = Assembler::new(self.len_max);
-    }
-
-    /// Every message before this one has been delivered or reported.
-    #[inline]
-    pub fn delivered_until(&self) -> u64 {
-        self.repeats_until
-            .filter(|until| is_before(self.next, *until))
-            .unwrap_or(self.next)
+    /// Also takes notices over that limit, if the session `is_relay`.
+    pub fn with_notices(self, is_relay: bool) -> Self {
+        let len_max = (self.len_max).max(NOTICE_LEN_MAX * usize::from(is_relay));
+        let assembler = Assembler::new(len_max);
+        Self { assembler, ..self }
     }
 
     /// Takes the next record, and returns what the application must see of it.
@@ -180,7 +248,6 @@ impl Inbound {
     pub fn take<'a>(&'a mut self, record: Record<'a>) -> Result<Option<Delivery<'a>>, Malformed> {
         let is_usual = record.kind == Kind::MESSAGE
             && record.body.len() <= self.len_max
-            && self.repeats_until.is_none()
             && self.bindings.wanted(record.tag).is_some();
         if !is_usual {
             return self.take_unusual(record);
@@ -195,9 +262,33 @@ impl Inbound {
         }))
     }
 
-    /// Whether [`Inbound::take_lone`] may be used from now until the next [`Inbound::resume`].
+    /// Delivers up to `limit` ordinary messages from `bytes[*at..]`, moving `at` past each first.
+    /// Returns how many, and their bytes. It stops before any other record.
+    #[inline(always)]
+    pub fn run(
+        &mut self,
+        bytes: &[u8],
+        at: &mut u32,
+        limit: usize,
+        deliver: &mut impl FnMut(&Topic, u64, &[u8]),
+    ) -> (usize, usize) {
+        let (mut rest, mut count, mut len) = (&bytes[*at as usize..], 0, 0);
+        while count < limit
+            && let Ok(record) = record::read(&mut rest)
+            && (record.kind == Kind::MESSAGE && record.body.len() <= self.len_max)
+            && let Some(topic) = self.bindings.wanted(record.tag)
+        {
+            let sequence = self.next;
+            (self.next, *at) = (sequence.wrapping_add(1), (bytes.len() - rest.len()) as u32);
+            (count, len) = (count + 1, len + record.body.len());
+            deliver(topic, sequence, record.body);
+        }
+        (count, len)
+    }
+
+    /// Whether [`Inbound::take_lone`] may be used.
     pub fn takes_lone(&self) -> bool {
-        self.repeats_until.is_none() && self.len_max >= LONE_LEN_MAX
+        self.len_max >= LONE_LEN_MAX
     }
 
     /// Takes a frame of `len` bytes that starts with `header`, if that is one wanted message of up
@@ -220,16 +311,15 @@ impl Inbound {
         &'a mut self,
         record: Record<'a>,
     ) -> Result<Option<Delivery<'a>>, Malformed> {
-        let (sequence, first_new) = (self.next, self.delivered_until());
-        if sequence == first_new {
-            self.repeats_until = None;
-        }
         match record.kind {
             Kind::MESSAGE | Kind::BEGIN | Kind::PART => {}
             Kind::BIND => return self.bindings.bind(record).map(|()| None),
+            Kind::END if self.is_part_way => {
+                return Err(Malformed("its end in the middle of a message"));
+            }
             Kind::END => return Ok(Some(Delivery::End)),
             Kind::SKIP => {
-                self.next = sequence.wrapping_add(record.tag.into());
+                self.next = self.next.wrapping_add(record.tag.into());
                 return Ok(None);
             }
             Kind::POSITION => return Ok(self.move_to(record::split_number(record.body)?.0)),
@@ -238,40 +328,32 @@ impl Inbound {
         let (message, len) = match self.assembler.take(record)? {
             Assembled::Whole(message) => (message, message.body.len()),
             Assembled::TooLarge(start, len) | Assembled::OutOfMemory(start, len) => (start, len),
-            Assembled::Incomplete => return Ok(None),
+            Assembled::Incomplete => {
+                self.is_part_way |= record.kind == Kind::BEGIN;
+                return Ok(None);
+            }
         };
-        if message.kind != Kind::MESSAGE || !self.bindings.knows(message.tag) {
-            return Err(Malformed("a message on a topic that it never named"));
-        }
-        self.next = sequence.wrapping_add(1);
-        let topic = self
-            .bindings
-            .wanted(message.tag)
-            .filter(|_| sequence == first_new);
-        Ok(topic.map(
-            |topic| match len <= self.len_max && len == message.body.len() {
-                true => Delivery::Message {
-                    topic,
-                    sequence,
-                    bytes: message.body,
-                },
-                false => Delivery::TooLarge { sequence, len },
-            },
-        ))
+        self.is_part_way = false;
+        (self.bindings).number(&mut self.next, message, len, self.len_max)
+    }
+
+    /// Takes a message of `len` bytes, of which `start` may have only the first.
+    pub fn take_whole<'a>(
+        &'a mut self,
+        start: Record<'a>,
+        len: usize,
+    ) -> Result<Option<Delivery<'a>>, Malformed> {
+        (self.bindings).number(&mut self.next, start, len, self.len_max)
     }
 
     /// Learns that the next message is number `next`, and returns the gap that this leaves.
     pub fn move_to(&mut self, next: u64) -> Option<Delivery<'static>> {
         // A frame in the middle of a message that was passed over still bears that one's number.
-        if !is_before(self.next, next) {
-            return None;
-        }
-        let first = self.delivered_until();
-        self.next = next;
-        self.assembler.abandon();
-        is_before(first, next).then(|| Delivery::Gap {
-            first,
-            count: next.wrapping_sub(first),
+        let (first, count) = (self.next, distance(self.next, next));
+        (count > 0).then(|| {
+            (self.next, self.is_part_way) = (next, false);
+            self.assembler.abandon();
+            Delivery::Gap { first, count }
         })
     }
 }
@@ -300,8 +382,6 @@ mod tests {
         }
         let (topic, sequence, len) = inbound.take_lone(message(0, 9), 24).unwrap();
         assert_eq!((&*topic.name, sequence, len), ("a", 7, 9));
-        inbound.resume(7);
-        assert!(!inbound.takes_lone());
     }
 
     #[test]

@@ -17,4 +17,5 @@ pub mod rc;
 pub mod record;
 pub mod repair;
 pub mod sidr;
+pub mod stream;
 pub mod topic;

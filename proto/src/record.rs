@@ -46,6 +46,8 @@ impl Kind {
     pub const FAILURE: Self = Self(12);
     /// The first record each way on a link: see [`handshake`](crate::handshake).
     pub const GREETING: Self = Self(13);
+    /// From a subscriber to its publisher: see [`Control`](crate::stream::Control).
+    pub const CONTROL: Self = Self(14);
 }
 
 /// A record's first word.

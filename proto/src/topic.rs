@@ -1,6 +1,8 @@
 //! Topics, patterns, and the ids that a stream gives its topics.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
+
+use crate::stream::is_before;
 
 /// The longest topic, pattern or service name, in bytes.
 pub const NAME_LEN_MAX: usize = 255;
@@ -102,6 +104,7 @@ pub struct Filter {
     words: HashMap<Box<str>, u32>,
     /// Whether a pattern ends at each branch.
     ends: Vec<bool>,
+    digest: u64,
 }
 
 impl Filter {
@@ -114,6 +117,7 @@ impl Filter {
             next: HashMap::new(),
             words: [("*".into(), Self::ANY_WORD), (">".into(), Self::THE_REST)].into(),
             ends: vec![false],
+            digest: 0,
         };
         patterns
             .into_iter()
@@ -131,7 +135,17 @@ impl Filter {
                 self.ends.len() as u32 - 1
             });
         }
-        self.ends[branch as usize] = true;
+        if !std::mem::replace(&mut self.ends[branch as usize], true) {
+            self.digest ^= crate::stream::digest(0, pattern.as_bytes());
+        }
+    }
+
+    /// The same number for filters with the same patterns, and 0 for one that passes everything.
+    pub fn scope(&self) -> u64 {
+        match self.next.contains_key(&(0, Self::THE_REST)) {
+            true => 0,
+            false => self.digest.max(1),
+        }
     }
 
     /// Whether the subscriber wants `topic`.
@@ -174,23 +188,117 @@ pub struct Topic {
     pub schema: u32,
 }
 
-/// A stream's topics. Ids are dense and never change.
+impl Topic {
+    /// The topic of a relay's notices, which has no name. Every subscriber gets it.
+    pub fn of_notices() -> Self {
+        let (name, schema) = ("".into(), 0);
+        Self { name, schema }
+    }
+}
+
+/// Who has a topic, and when. Times are on any count that grows as messages are sent.
+#[derive(Debug, Clone, Copy)]
+struct Use {
+    holders: u32,
+    bound_at: u64,
+    /// No message from here on has it, unless it is held.
+    released_at: u64,
+    is_queued: bool,
+}
+
+/// How [`Topics::bind`] found an id.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Bound {
+    /// The topic had it already.
+    Known,
+    /// No message has had it, so no subscriber knows it.
+    Fresh,
+    /// It was another topic's, whose name subscribers must forget.
+    Reused,
+}
+
+/// A stream's topics. Ids are dense, and one that is released is used again.
 #[derive(Debug, Default)]
 pub struct Topics {
     by_id: Vec<Topic>,
     ids: HashMap<Topic, u32>,
+    uses: Vec<Use>,
+    /// Ids that may be free, with when they were released. Those that no message had are first.
+    released: VecDeque<(u32, u64)>,
 }
 
 impl Topics {
-    /// The topic's id, and whether it is new. `None` once there are [`TOPICS_MAX`].
-    pub fn bind(&mut self, topic: Topic) -> Option<(u32, bool)> {
+    /// Holds the topic's id, until [`Topics::release`]. The next message is at `head`, and those
+    /// from `kept_from` on can still reach a subscriber. `None` once there are [`TOPICS_MAX`].
+    pub fn bind(&mut self, topic: Topic, head: u64, kept_from: u64) -> Option<(u32, Bound)> {
         if let Some(id) = self.id_of(&topic) {
-            return Some((id, false));
+            self.uses[id as usize].holders += 1;
+            return Some((id, Bound::Known));
         }
-        let id = (self.by_id.len() < TOPICS_MAX).then_some(self.by_id.len() as u32)?;
-        self.by_id.push(topic.clone());
+        let new = Use {
+            holders: 1,
+            bound_at: head,
+            released_at: head,
+            is_queued: false,
+        };
+        let (id, bound) = match self.take_free(kept_from) {
+            Some(id) => {
+                let old = std::mem::replace(&mut self.uses[id as usize], new);
+                let name = std::mem::replace(&mut self.by_id[id as usize], topic.clone());
+                self.ids.remove(&name);
+                let had_messages = old.bound_at != old.released_at;
+                (
+                    id,
+                    if had_messages {
+                        Bound::Reused
+                    } else {
+                        Bound::Fresh
+                    },
+                )
+            }
+            None if self.by_id.len() < TOPICS_MAX => {
+                self.by_id.push(topic.clone());
+                self.uses.push(new);
+                (self.by_id.len() as u32 - 1, Bound::Fresh)
+            }
+            None => return None,
+        };
         self.ids.insert(topic, id);
-        Some((id, true))
+        Some((id, bound))
+    }
+
+    fn take_free(&mut self, kept_from: u64) -> Option<u32> {
+        while let Some(&(id, queued_at)) = self.released.front() {
+            let it = &mut self.uses[id as usize];
+            let is_kept = it.bound_at != it.released_at && is_before(kept_from, it.released_at);
+            if it.holders == 0 && is_kept && queued_at == it.released_at {
+                return None;
+            }
+            self.released.pop_front();
+            match (it.holders, is_kept) {
+                (0, false) => return Some(id),
+                (0, true) => self.released.push_back((id, it.released_at)),
+                _ => it.is_queued = false,
+            }
+        }
+        None
+    }
+
+    /// Notes that what was sent since `id` was bound, up to `head`, was no message.
+    pub fn note_unused(&mut self, id: u32, head: u64) {
+        self.uses[id as usize].bound_at = head;
+    }
+
+    /// Undoes one [`Topics::bind`], when the next message is at `head`.
+    pub fn release(&mut self, id: u32, head: u64) {
+        let it = &mut self.uses[id as usize];
+        (it.holders, it.released_at) = (it.holders - 1, head);
+        if it.holders == 0 && !std::mem::replace(&mut it.is_queued, true) {
+            match it.bound_at == head {
+                true => self.released.push_front((id, head)),
+                false => self.released.push_back((id, head)),
+            }
+        }
     }
 
     /// The topic's id, if it has one.

@@ -84,7 +84,7 @@ fn a_group_never_panics() {
             0,
             SenderConfig {
                 channel: 0,
-                stream: 1,
+                about: verbus_proto::stream::About::plain(1),
                 first: 0,
                 first_message: 0,
                 mtu: 512,
@@ -120,7 +120,7 @@ fn a_group_never_panics() {
                 }
             }
             sender.check_members(now, |_| {});
-            sender.lag_of(1);
+            sender.progress_of(1);
             for packet in parsed(&down) {
                 follower = follower.or_else(|| {
                     let heartbeat = Heartbeat::parse(packet.body)?;

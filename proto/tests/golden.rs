@@ -11,6 +11,7 @@ use verbus_proto::rc::{self, BulkClass, Descriptor, Flow, Greeting, LinkName, Re
 use verbus_proto::record::{self, Kind, Record};
 use verbus_proto::repair::packet::{Heartbeat, Offer};
 use verbus_proto::sidr;
+use verbus_proto::stream::{About, Control};
 use verbus_proto::topic::Topic;
 
 type Examples = Vec<(&'static str, Vec<u8>)>;
@@ -36,6 +37,8 @@ fn records() -> Examples {
         ("The next message", position),
         ("Skip", plain(Kind::SKIP, 5, b"")),
         ("End", plain(Kind::END, 0, b"")),
+        ("Progress", Control::Progress(300).encode().into()),
+        ("Goodbye", Control::Goodbye.encode().into()),
         ("Request", letter(Kind::REQUEST, b"hi")),
         ("Reply", letter(Kind::REPLY, b"ok")),
         ("Failure", letter(Kind::FAILURE, b"no")),
@@ -53,6 +56,7 @@ fn greetings() -> Examples {
         .encode()
     };
     let subscribe = Purpose::Subscribe {
+        id: 9,
         patterns: vec!["a.*".into()],
         age: Duration::from_micros(5),
         resume: Some((3, 4)),
@@ -64,15 +68,20 @@ fn greetings() -> Examples {
         len_max: 1024,
         seat: 6,
     };
-    let ring = Answer::Ring {
+    let about = About {
         id: 3,
+        publisher: 7,
+        is_relay: true,
+    };
+    let ring = Answer::Ring {
+        about,
         slot: 2,
         is_owed_all: true,
     };
     vec![
         ("Subscribe", hello(subscribe, b"")),
         ("Call", hello(Purpose::Call { service }, b"me")),
-        ("Stream", Answer::Stream { id: 3, next: 4 }.encode()),
+        ("Stream", Answer::Stream { about, next: 4 }.encode()),
         ("Lane", lane.encode()),
         ("Refused", Answer::Refused(no()).encode()),
         ("Unknown service", Answer::UnknownService(no()).encode()),

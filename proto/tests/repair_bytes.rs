@@ -105,7 +105,7 @@ fn a_group_that_is_joined_late() {
         0,
         SenderConfig {
             channel: 0xc4,
-            stream: 0x1d,
+            about: verbus_proto::stream::About::plain(0x1d),
             first: 0x10,
             first_message: 3,
             mtu: 1024,

@@ -27,7 +27,7 @@ fn nak_for_everything(now: Nanos) -> Vec<u8> {
 fn sender(packets: u64) -> Sender {
     let config = SenderConfig {
         channel: 0,
-        stream: 1,
+        about: verbus_proto::stream::About::plain(1),
         first: 0,
         first_message: 0,
         mtu: 512,

@@ -100,10 +100,14 @@ fn run(seed: u64, lossless: bool) -> usize {
     let (mut log, mut topics, mut sent) =
         (Log::new(64 << 10, base), Topics::default(), Sent::new());
     for name in TOPICS {
-        topics.bind(Topic {
-            name: name.into(),
-            schema: 0,
-        });
+        topics.bind(
+            Topic {
+                name: name.into(),
+                schema: 0,
+            },
+            0,
+            0,
+        );
     }
     let mut peers = [">", "a.*", "b"].map(|pattern| Peer::new(&log, pattern));
     for _ in 0..1500 {
@@ -129,16 +133,11 @@ fn run(seed: u64, lossless: bool) -> usize {
             peer.carry(&mut rng, &log, &topics, &sent, base);
         }
         if rng.usize(..100) == 0 {
-            // A reconnection, which asks for a little more than it needs.
-            let back = if lossless {
-                0
-            } else {
-                rng.usize(..=peer.seen.min(5))
-            };
-            let next = peer.inbound.delivered_until().wrapping_sub(back as u64);
-            if !lossless || !verbus_proto::cursor::is_before(next, log.tail().sequence) {
-                peer.cursor = Cursor::new(&log, next, peer.filter.clone());
-                peer.inbound.resume(next);
+            // A reconnection.
+            let next = peer.inbound.next;
+            if !lossless || !verbus_proto::stream::is_before(next, log.tail().sequence) {
+                peer.cursor = peer.cursor.resume(&log, next, peer.filter.clone());
+                peer.inbound = Inbound::new(Arc::new(peer.filter.clone()), next, 1 << 20);
             }
         }
     }

@@ -9,6 +9,7 @@ pub mod connected;
 pub mod group;
 pub mod link;
 pub mod network;
+pub mod session;
 mod traffic;
 
 /// What a run did, so that a test can check that the faults it wanted did happen.

@@ -2,11 +2,12 @@
 
 use std::process::ExitCode;
 
-use verbus_sim::{Outcome, connected, group, link, run_seeds};
+use verbus_sim::{Outcome, connected, group, link, run_seeds, session};
 
 type Scenario = fn(u64) -> Outcome;
 
-const SCENARIOS: [(&str, Scenario); 6] = [
+const SCENARIOS: [(&str, Scenario); 7] = [
+    ("session", session::run),
     ("connected", connected::run),
     ("link", link::run),
     ("group", |seed| group::run(group::Setup::stormy(seed, 12))),

@@ -10,6 +10,7 @@ use verbus_proto::inbound::{Delivery, Inbound};
 use verbus_proto::log::Log;
 use verbus_proto::record::{self, Kind};
 use verbus_proto::repair::{MICROSECOND, MILLISECOND, NEVER, Nanos};
+use verbus_proto::stream::{distance, is_before};
 use verbus_proto::topic::{Filter, Topic, Topics};
 
 use crate::network::Network;
@@ -102,7 +103,7 @@ impl Source {
                 name: Script::topic(topic).into(),
                 schema: 0,
             };
-            let (id, _) = self.topics.bind(topic).expect("few topics");
+            let (id, _) = self.topics.bind(topic, 0, 0).expect("few topics");
             self.log
                 .append(Kind::MESSAGE, id, len, |body| body.fill(index as u8));
             self.published += 1;
@@ -146,6 +147,8 @@ pub struct Sink {
     pub delivered: u64,
     pub lost: u64,
     pub has_ended: bool,
+    /// Whether it has had a second link, which may repeat what the first brought.
+    is_resumed: bool,
 }
 
 impl Sink {
@@ -157,18 +160,26 @@ impl Sink {
             start: next.wrapping_sub(script.first),
             delivered: 0,
             lost: 0,
+            is_resumed: false,
             has_ended: false,
         }
     }
 
     /// The number of the message that it needs next.
     pub fn next(&self) -> u64 {
-        self.inbound.delivered_until()
+        let seen = self.start + self.delivered + self.lost;
+        self.script.first.wrapping_add(seen)
     }
 
     /// Goes on over a new link, on which `next` is the first message.
     pub fn resume(&mut self, next: u64) {
-        self.inbound.resume(next);
+        self.is_resumed = true;
+        let (needed, inbound) = (self.next(), &mut self.inbound);
+        *inbound = Inbound::new(Arc::new(Filter::new([">"])), needed, 1 << 20);
+        // Past what is needed, the position record that follows reports the gap.
+        if is_before(next, needed) {
+            inbound.next = next;
+        }
     }
 
     pub fn take(&mut self, mut frame: &[u8]) {
@@ -178,6 +189,9 @@ impl Sink {
             let expected = self.script.first.wrapping_add(index);
             match self.inbound.take(record).expect("valid records") {
                 None => {}
+                Some(Delivery::Message { sequence, .. }) if is_before(sequence, expected) => {
+                    assert!(self.is_resumed, "a message is repeated");
+                }
                 Some(Delivery::Message {
                     topic,
                     sequence,
@@ -196,8 +210,9 @@ impl Sink {
                     self.delivered += 1;
                 }
                 Some(Delivery::Gap { first, count }) => {
-                    assert_eq!(first, expected, "a gap is misplaced");
-                    self.lost += count;
+                    let is_repeat = self.is_resumed && is_before(first, expected);
+                    assert!(first == expected || is_repeat, "a gap is misplaced");
+                    self.lost += distance(expected, first.wrapping_add(count));
                 }
                 Some(Delivery::End) => {
                     assert_eq!(

@@ -142,6 +142,12 @@ pub enum SendError {
     Unencodable,
     /// The stream has ended. Make a new publisher.
     Closed,
+    /// A relay was given a position that its stream has passed.
+    OutOfOrder,
+    /// A relay was given a topic that is not valid.
+    InvalidTopic,
+    /// A relay has its limit of open streams or of topics.
+    Full,
 }
 
 impl SendError {
@@ -165,6 +171,9 @@ impl fmt::Display for SendError {
             Self::LoanOpen => "another loan is open on this node; send or drop it first",
             Self::Unencodable => "the value cannot be encoded by its schema's codec",
             Self::Closed => "the stream has ended; make a new publisher",
+            Self::OutOfOrder => "the stream is past that position; send its messages in order",
+            Self::InvalidTopic => "the topic is not valid; write words with a dot between them",
+            Self::Full => "the relay has its limit of open streams or of topics; use a second",
         })
     }
 }
@@ -179,6 +188,8 @@ impl From<SendError> for Error {
             SendError::LoanOpen => ErrorKind::InUse,
             SendError::Unencodable => ErrorKind::Codec,
             SendError::Closed => ErrorKind::Closed,
+            SendError::OutOfOrder | SendError::InvalidTopic => ErrorKind::Invalid,
+            SendError::Full => ErrorKind::Exhausted,
         };
         Self::new(kind, error.to_string())
     }

@@ -13,6 +13,8 @@ use verbus_mempool::Buffer;
 use verbus_proto::inbound::LONE_LEN_MAX;
 use verbus_proto::log::Block;
 use verbus_proto::record;
+use verbus_proto::repair::group::Progress;
+use verbus_proto::stream::{About, Remains};
 
 use crate::address::Address;
 use crate::counters::Row;
@@ -113,10 +115,14 @@ pub enum Notice {
     Warning(Ticket, Box<Error>),
     /// A listen or a dial is in its group, on one path. The row counts for the group as a whole.
     Joined(Box<NewLink>),
+    /// In place of `Up`, a dial has a link from a group's publisher, from this message on.
+    Heard(LinkId, Box<(NewLink, About, u64)>),
+    /// A session in a dial's group is over, and could not be followed.
+    Missed(Ticket, Box<Remains>),
     /// A subscriber with this number now gets what is sent on a group's link.
     MemberUp(LinkId, u64, Box<NewLink>),
-    /// It has left, or is lost for this reason.
-    MemberDown(LinkId, u64, Option<Box<Error>>),
+    /// It has left, or is lost for this reason before it read this message.
+    MemberDown(LinkId, u64, Option<Box<(Error, u64)>>),
     /// A link from a group is about to go down, since this stream has taken its publisher's place.
     Replaced(LinkId, u64),
 }
@@ -249,17 +255,19 @@ impl Direct {
 /// What a fabric of groups does besides.
 ///
 /// Its links run one way and may skip frames, so each frame must start with a position record. A
-/// dial lasts until it is cancelled. It brings up a link for each publisher heard, whose first
-/// frame is that stream's greeting, and what is sent on such a link is discarded.
+/// dial lasts until it is cancelled. It brings up a link for each publisher heard.
 pub trait GroupFabric {
     /// Makes a listen's one link, which reaches every member. Closing it leaves the group.
-    fn broadcast(&mut self, ticket: Ticket, stream: u64, first_message: u64) -> (LinkId, NewLink);
+    fn broadcast(&mut self, ticket: Ticket, about: About) -> (LinkId, NewLink);
 
     /// From now on a new member gets the stream live, and not from its start.
     fn end_grace(&mut self, link: LinkId);
 
-    /// How many of the messages sent a member had yet to get, when it last said.
-    fn lag_of(&mut self, link: LinkId, member: u64) -> u64;
+    /// Where a member was when it last said.
+    fn progress_of(&mut self, link: LinkId, member: u64) -> Option<Progress>;
+
+    /// No message before this one can reach a member any more.
+    fn oldest_message(&mut self, link: LinkId) -> u64;
 }
 
 /// How many notices one `poll` may append without allocating.

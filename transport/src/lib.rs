@@ -23,8 +23,9 @@ pub mod node;
 #[cfg(feature = "rdma")]
 pub mod rdma;
 pub mod reactor;
-mod reception;
+pub mod relay;
 pub mod rendezvous;
+mod roster;
 pub mod rpc;
 pub mod runtime;
 mod shm;

@@ -5,26 +5,30 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use verbus_proto::handshake::PRIVATE_DATA_MAX;
+use verbus_proto::stream::{About, digest};
 use verbus_proto::topic::{self, NameError, PATTERNS_MAX, Topic};
 
 use crate::address::{Address, Options, Scheme, Wait};
 use crate::error::{Error, ErrorKind, Result};
-use crate::events::{Event, Role};
+use crate::events::{Event, LostSubscriber, Role, random_id};
 use crate::monitor::Offer;
 use crate::net::{NetAcceptor, NetDialler, NetSubscriber};
 use crate::reactor::{Reactor, Ready, Signal};
-use crate::reception::Reception;
+use crate::relay::Relay;
 use crate::rpc::{Acceptor, Client, Dialler, Replies, Server};
 use crate::runtime::Runtime;
 use crate::shm::{ShmAcceptor, ShmDialler, ShmSubscriber};
 use crate::site::{Hooks, Site};
 use crate::stats::Stats;
 use crate::stream::Stream;
-use crate::subscriber::{Inlet, Subscriber};
+use crate::subscriber::{Inlet, Merged, Subscriber};
 
 /// Makes the endpoints of one address on one thread.
 pub struct Node {
+    relay: RefCell<Option<Rc<Relay>>>,
     stream: RefCell<Option<Rc<Stream>>>,
+    /// Those of the last stream that was closed.
+    lost: RefCell<Vec<LostSubscriber>>,
     /// The address's own, until a listener is given one in place of 0.
     port: Cell<u16>,
     replies: Replies,
@@ -63,7 +67,9 @@ impl Node {
         }
         Offer::ensure(runtime);
         Ok(Self {
+            relay: RefCell::default(),
             stream: RefCell::default(),
+            lost: RefCell::default(),
             port,
             replies: Replies::default(),
             site,
@@ -88,18 +94,30 @@ impl Node {
             .filter(|stream| !stream.is_closed())
     }
 
-    /// The node's stream, which this starts if need be.
-    pub fn start_stream(&self) -> Result<Rc<Stream>> {
-        if let Some(stream) = self.stream() {
-            return Ok(stream);
+    /// The node's stream, which this starts if need be. A relay's has no `first_topic`.
+    fn start_stream(&self, first_topic: Option<&str>) -> Result<Rc<Stream>> {
+        match self.stream() {
+            Some(stream) if first_topic.is_some() && !stream.roster.about.is_relay => {
+                return Ok(stream);
+            }
+            Some(_) => {
+                let message = "a node has either publishers or one relay; close it, or use another";
+                return Err(Error::new(ErrorKind::InUse, message).at(&self.site.address));
+            }
+            None => {}
         }
+        let about = About {
+            id: random_id(),
+            publisher: publisher_id(first_topic.unwrap_or_default()),
+            is_relay: first_topic.is_none(),
+        };
         let Options { ring, history, .. } = self.site.address.options;
         self.check_heap("ring", 2 * ring)?;
         if self.site.address.scheme.is_group() {
             self.check_heap("history", 2 * ring + history / 2 * 3)?;
         }
         let address = self.address().for_listening()?;
-        let (stream, port) = Stream::open(&self.reactor, &self.site, &address)?;
+        let (stream, port) = Stream::open(&self.reactor, &self.site, &address, about)?;
         self.port.set(port);
         self.site.listening(&self.address(), Role::Publisher);
         Ok(Rc::clone(self.stream.borrow_mut().insert(Rc::new(stream))))
@@ -108,7 +126,7 @@ impl Node {
     /// The node's stream, and the id of `topic` on it.
     pub fn publisher(&self, topic: &str, schema: u32) -> Result<(Rc<Stream>, u32)> {
         check("topic", topic, topic::check_topic)?;
-        let stream = self.start_stream()?;
+        let stream = self.start_stream(Some(topic))?;
         let id = stream
             .bind(Topic {
                 name: topic.into(),
@@ -116,6 +134,12 @@ impl Node {
             })
             .map_err(|cause| cause.at(&self.site.address))?;
         Ok((stream, id))
+    }
+
+    /// Makes the node carry other streams in place of its own.
+    pub fn relay(&self, is_finite: bool) -> Result<Rc<Relay>> {
+        let relay = Relay::new(self.start_stream(None)?, is_finite)?;
+        Ok(Rc::clone(self.relay.borrow_mut().insert(Rc::new(relay))))
     }
 
     /// A subscriber to what fits any of `patterns`.
@@ -135,19 +159,19 @@ impl Node {
             [first, rest @ ..] if rest.len() > 3 => format!("{first} and {} more", rest.len()),
             few => few.join(" "),
         };
-        let reception =
-            Reception::new(self.site.endpoint(Role::Subscriber, &name, &self.address()));
+        let listed = self.site.endpoint(Role::Subscriber, &name, &self.address());
         let inlet = if self.is_shm() {
             Inlet::Shm(
-                ShmSubscriber::open(&self.reactor.runtime, patterns, reception)
+                ShmSubscriber::open(&self.reactor.runtime, Merged::new(listed, &patterns))
                     .map_err(|e| e.at(&self.site.address))?,
             )
         } else {
+            let merged = Merged::new(listed, &patterns);
             Inlet::Net(NetSubscriber::open(
                 &self.reactor,
                 &self.address(),
                 patterns,
-                reception,
+                merged,
             )?)
         };
         Ok(Subscriber {
@@ -218,7 +242,12 @@ impl Node {
 
     /// Ends the stream, if there is one, and delivers the replies that were accepted.
     pub fn close(&self, cleanly: bool) -> Result<()> {
-        let closed = self.stream().map_or(Ok(()), |stream| stream.close(cleanly));
+        let drained = self.relay.take().map_or(Ok(()), |relay| relay.drain());
+        let closed = self.stream().map_or(Ok(()), |stream| {
+            let closed = stream.close(cleanly && drained.is_ok());
+            self.lost.replace(stream.roster.lost());
+            drained.and(closed)
+        });
         self.stream
             .borrow_mut()
             .take_if(|stream| stream.is_closed());
@@ -232,6 +261,12 @@ impl Node {
     pub fn flush_replies(&self, timeout: std::time::Duration) -> Result<()> {
         let flushed = self.replies.flush(&self.reactor, timeout);
         flushed.map_err(|cause| cause.at(&self.site.address))
+    }
+
+    /// Those of the node's stream, or of its last.
+    pub fn lost_subscribers(&self) -> Vec<LostSubscriber> {
+        let stream = self.stream();
+        stream.map_or_else(|| self.lost.borrow().clone(), |it| it.roster.lost())
     }
 
     /// The oldest event that has not been taken.
@@ -264,6 +299,17 @@ impl Ready for Node {
     fn is_ready(&self) -> bool {
         self.site.has_events()
     }
+}
+
+/// What a publisher has in common with its own earlier runs, and seldom with others.
+fn publisher_id(first_topic: &str) -> u64 {
+    let host = digest(0, rustix::system::uname().nodename().to_bytes());
+    let program = std::env::args_os().next().unwrap_or_default();
+    let program = std::path::Path::new(&program)
+        .file_name()
+        .unwrap_or_default();
+    let program = digest(host, program.as_encoded_bytes());
+    digest(program, first_topic.as_bytes())
 }
 
 fn check(what: &str, name: &str, rule: fn(&str) -> Result<(), NameError>) -> Result<()> {

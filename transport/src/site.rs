@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use crossbeam::queue::ArrayQueue;
 use slab::Slab;
-use verbus_proto::cursor::is_before;
 use verbus_proto::handshake::{Answer, Hello};
 use verbus_proto::key::Key;
+use verbus_proto::stream::{distance, is_before};
 
 use crate::address::{Address, PEERS_MAX};
 use crate::counters::{Counter, Counters, LagGauge, Row};
@@ -99,7 +99,7 @@ impl Site {
 
     pub fn report(&self, event: Event) {
         match &event {
-            Event::Warning(_) | Event::SlowPeer { .. } => {
+            Event::Warning(_) | Event::SlowPeer { .. } | Event::SubscriberLost { .. } => {
                 log!(warn, address = %self.address, "{event}")
             }
             _ => log!(info, address = %self.address, "{event}"),
@@ -278,7 +278,7 @@ impl Presence {
         }
     }
 
-    pub fn site(&self) -> &Site {
+    pub fn site(&self) -> &Arc<Site> {
         &self.site
     }
 
@@ -295,7 +295,7 @@ impl Presence {
     /// Samples a subscriber that is at message `next` of a stream that has reached `head`. It is
     /// slow if it has yet to take what was already there at the sample before.
     pub fn sample_lag(&mut self, next: u64, head: u64) {
-        let lag = lag(next, head);
+        let lag = distance(next, head);
         self.row().set(Counter::Lag, lag);
         let is_slow = self
             .head_before
@@ -308,15 +308,6 @@ impl Presence {
             });
         }
         self.is_slow = is_slow;
-    }
-}
-
-/// How far message `next` is behind `head`.
-pub(crate) fn lag(next: u64, head: u64) -> u64 {
-    if is_before(next, head) {
-        head.wrapping_sub(next)
-    } else {
-        0
     }
 }
 

@@ -4,18 +4,19 @@ use std::cell::{Cell, RefCell, RefMut};
 use std::mem::MaybeUninit;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use verbus_mempool::ring::{Claim, Express};
+use verbus_proto::stream::About;
 use verbus_proto::topic::{TOPICS_MAX, Topic};
 
 use crate::address::{Address, Scheme, Wait};
 use crate::counters::Counter;
 use crate::error::{Error, ErrorKind, Result, SendError};
-use crate::events::{Role, StreamId};
+use crate::events::{Position, Role, StreamId};
 use crate::net::NetPublisher;
 use crate::reactor::{Reactor, Ready, When};
+use crate::roster::Roster;
 use crate::shm::{ShmExpress, ShmPublisher};
 use crate::site::{Listed, Site};
 
@@ -42,8 +43,9 @@ pub struct Stream {
     batches: Cell<usize>,
     /// A batch began or ended while a loan was open, and the outlet has yet to hear.
     batching_is_stale: Cell<bool>,
-    subscribers: Arc<AtomicUsize>,
-    id: StreamId,
+    /// Topics whose publishers have gone, until the next is bound.
+    released: RefCell<Vec<u32>>,
+    pub(crate) roster: Arc<Roster>,
     reactor: Rc<Reactor>,
 }
 
@@ -70,21 +72,15 @@ impl Stream {
         reactor: &Rc<Reactor>,
         site: &Arc<Site>,
         address: &Address,
+        about: About,
     ) -> Result<(Self, u16)> {
-        let (id, subscribers) = (StreamId::random(), Arc::<AtomicUsize>::default());
-        let listed = site.endpoint(Role::Publisher, &id.to_string(), address);
+        let listed = site.endpoint(Role::Publisher, &StreamId(about.id).to_string(), address);
+        let roster = Roster::new(about, site, listed.row.clone());
         let (outlet, port) = if address.scheme == Scheme::Shm {
-            let outlet = ShmPublisher::open(
-                &reactor.runtime,
-                site,
-                id,
-                listed.row.clone(),
-                Arc::clone(&subscribers),
-            );
+            let outlet = ShmPublisher::open(&reactor.runtime, &roster);
             (Outlet::Shm(outlet.map_err(|cause| cause.at(address))?), 0)
         } else {
-            let (outlet, port) =
-                NetPublisher::open(reactor, site, address, id, Arc::clone(&subscribers))?;
+            let (outlet, port) = NetPublisher::open(reactor, &roster, address)?;
             (Outlet::Net(outlet), port)
         };
         let express = match &outlet {
@@ -101,8 +97,8 @@ impl Stream {
             refused_len: Cell::new(0),
             batches: Cell::new(0),
             batching_is_stale: Cell::new(false),
-            subscribers,
-            id,
+            released: RefCell::default(),
+            roster,
             reactor: Rc::clone(reactor),
         };
         Ok((stream, port))
@@ -123,16 +119,22 @@ impl Stream {
         Ok(outlet)
     }
 
-    /// The id of a topic on this stream.
+    /// Lets go of a topic that [`Stream::bind`] gave, so that its id can be used again.
+    pub fn release(&self, topic: u32) {
+        self.released.borrow_mut().push(topic);
+    }
+
+    /// Holds the id of a topic on this stream.
     pub(crate) fn bind(&self, topic: Topic) -> Result<u32> {
+        let released = std::iter::from_fn(|| self.released.borrow_mut().pop());
         let id = match &mut *self.outlet()? {
-            Outlet::Shm(outlet) => outlet.bind(topic),
-            Outlet::Net(outlet) => outlet.bind(topic),
+            Outlet::Shm(outlet) => outlet.bind(topic, released),
+            Outlet::Net(outlet) => outlet.bind(topic, released),
             Outlet::Closed => return Err(SendError::Closed.into()),
         };
         let full = || {
             format!(
-                "the stream has its limit of {TOPICS_MAX} topics, or of 64 MiB of their names; use a second node"
+                "the stream has its limit of {TOPICS_MAX} topics, or of 64 MiB of their names; drop publishers, or use a second node"
             )
         };
         id.ok_or_else(|| Error::new(ErrorKind::Exhausted, full()))
@@ -241,7 +243,31 @@ impl Stream {
             return Err(self.refuse(8));
         }
         self.listed.row.add(Counter::Lost, count);
+        self.roster.skip(count);
         Ok(())
+    }
+
+    /// Sends a relay's notice, which takes a number and is not counted as a message.
+    pub(crate) fn send_notice(&self, topic: u32, bytes: &[u8]) -> Result<(), SendError> {
+        let is_sent = match &mut *self.outlet()? {
+            Outlet::Shm(outlet) => outlet.send(topic, bytes),
+            Outlet::Net(outlet) => outlet.send(topic, bytes),
+            Outlet::Closed => return Err(SendError::Closed),
+        };
+        if !is_sent {
+            return Err(self.refuse(bytes.len()));
+        }
+        self.roster.skip(1);
+        Ok(())
+    }
+
+    /// Sends what a batch has so far.
+    pub(crate) fn send_batch(&self) {
+        match self.outlet().as_deref_mut() {
+            Ok(Outlet::Shm(outlet)) => outlet.send_batch(),
+            Ok(Outlet::Net(outlet)) => outlet.send_batch(),
+            _ => {}
+        }
     }
 
     #[cold]
@@ -272,10 +298,10 @@ impl Stream {
 
     /// How many subscribers the next message will reach.
     pub fn subscribers(&self) -> usize {
-        self.subscribers.load(Ordering::Acquire)
+        self.roster.count()
     }
 
-    /// Waits for `count` subscribers. Having said how many there are, the caller ends the grace.
+    /// Waits for `count` subscribers. From then on no send waits for those that are yet to come.
     pub fn wait_for_subscribers(&self, count: usize, timeout: Duration) -> Result<()> {
         let address = &self.listed.site.address;
         if matches!(*self.outlet()?, Outlet::Closed) {
@@ -291,6 +317,9 @@ impl Stream {
                 self.subscribers()
             );
             return Err(Error::new(ErrorKind::TimedOut, message).at(address));
+        }
+        if count > 0 {
+            self.roster.note_wait();
         }
         match &mut *self.outlet()? {
             Outlet::Shm(outlet) if count > 0 => outlet.end_grace(),
@@ -328,12 +357,16 @@ impl Stream {
     pub(crate) fn close(&self, cleanly: bool) -> Result<()> {
         let address = &self.listed.site.address;
         self.flush(Duration::ZERO)?;
-        if let Some(until) = self.grace_until().filter(|_| cleanly) {
-            self.reactor.pause_until(until);
+        // A subscriber that was running must find the stream, whoever else has.
+        if !self.is_closed() && (cleanly || self.roster.head() > 0) {
+            self.reactor.pause_until(self.roster.listens_until());
         }
         let outlet = std::mem::replace(&mut *self.outlet()?, Outlet::Closed);
         match outlet {
-            Outlet::Shm(outlet) => outlet.close(cleanly),
+            Outlet::Shm(outlet) => {
+                self.roster.close();
+                outlet.close(cleanly);
+            }
             Outlet::Net(outlet) => outlet
                 .close(cleanly, address.options.linger)
                 .map_err(|cause| cause.at(address))?,
@@ -348,7 +381,13 @@ impl Stream {
 
     /// The stream's id.
     pub fn id(&self) -> StreamId {
-        self.id
+        StreamId(self.roster.about.id)
+    }
+
+    /// The position that the next message will have.
+    pub fn next_position(&self) -> Position {
+        let (stream, sequence) = (self.id(), self.roster.head());
+        Position { stream, sequence }
     }
 
     /// The thread's reactor.
@@ -378,8 +417,8 @@ impl Ready for Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        // A publisher that panicked has not finished, and its subscribers must not think so.
-        if let Err(cause) = self.close(!std::thread::panicking()) {
+        // Whoever has finished says so, and subscribers must not think that of any other.
+        if let Err(cause) = self.close(false) {
             // Nobody is left to return it to, and a log may have no reader.
             let _ = std::io::Write::write_fmt(
                 &mut std::io::stderr(),

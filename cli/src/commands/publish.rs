@@ -13,7 +13,7 @@ use crate::pace::{Schedule, offset_of};
 use crate::publishing::Audience;
 use crate::session::Session;
 use crate::splitter::{Block, Ending, Piece};
-use crate::status::{Done, Failure, Outcome, Result};
+use crate::status::{Done, Outcome, Result};
 
 /// Publish a file or stdin, then end the stream
 #[derive(clap::Args)]
@@ -60,18 +60,9 @@ pub fn run(args: Args) -> Outcome {
     let start = Instant::now();
     let sending = waited.and_then(|()| sender.send_all(input));
     let time = start.elapsed();
-    // Subscribers have all that a truncated input holds, so its stream still ends.
-    let ended = session.end_stream(sending.clone().map(drop));
+    let ended = session.end_stream(sending);
     notice!("published {}", sender.sent.over(time));
-    match sending? {
-        Some(truncation) => {
-            if let Err(Failure::Failed(also)) = ended {
-                notice!("error: {also}");
-            }
-            Err(truncation)
-        }
-        None => ended.map(|()| Done::Complete),
-    }
+    ended.map(|()| Done::Complete)
 }
 
 struct Sender<'a> {
@@ -84,8 +75,7 @@ struct Sender<'a> {
 }
 
 impl Sender<'_> {
-    /// Returns the complaint about a truncated input.
-    fn send_all(&mut self, input: Input) -> Result<Option<Failure>> {
+    fn send_all(&mut self, input: Input) -> Result<()> {
         let progress = input.progress();
         let (reading, mut position) = (input.start(&self.session.node), 0);
         loop {
@@ -102,9 +92,8 @@ impl Sender<'_> {
                     progress.show(position, self.sent.messages);
                     self.session.attend()?;
                 }
-                Some(Piece::End(Ending::Clean)) => return Ok(None),
-                Some(Piece::End(Ending::Truncated(failure))) => return Ok(Some(failure)),
-                Some(Piece::End(Ending::Unreadable(failure))) => return Err(failure),
+                Some(Piece::End(Ending::Clean)) => return Ok(()),
+                Some(Piece::End(Ending::Broken(failure))) => return Err(failure),
             }
         }
     }

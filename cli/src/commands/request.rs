@@ -104,7 +104,7 @@ impl Requests {
             match self.reading.as_ref()?.next_piece()? {
                 Piece::Block(block) => (self.block, self.next) = (block, 0),
                 Piece::End(Ending::Clean) => self.ending = Some(Ok(())),
-                Piece::End(Ending::Truncated(failure) | Ending::Unreadable(failure)) => {
+                Piece::End(Ending::Broken(failure)) => {
                     self.ending = Some(Err(failure));
                 }
             }

@@ -211,7 +211,7 @@ fn broadcast(network: &mut Network<'_>) -> usize {
     let [is_gated, from_oldest, is_late] = draw(&mut network.script);
     let config = SenderConfig {
         channel: 0,
-        stream: 1,
+        about: verbus_proto::stream::About::plain(1),
         first: OFFER.first,
         first_message: 0,
         mtu: MTU_MIN,
@@ -250,12 +250,13 @@ fn broadcast(network: &mut Network<'_>) -> usize {
         }
         sender.transmit(now, &mut network.wire(&mut down));
         sender.check_members(now, |_| {});
-        assert!(sender.lag_of(MEMBER) <= sent || network.is_hostile);
+        let progress = sender.progress_of(MEMBER).unwrap_or_default();
+        assert!(progress.head.wrapping_sub(progress.read) <= sent || network.is_hostile);
         if is_last {
             sender.close(now, &mut network.wire(&mut down));
         }
         parsed(&down).for_each(|packet| listener.receive(now, &packet));
-        listener.read(now, network.is_hostile);
+        listener.read(network.is_hostile);
         if is_last {
             break;
         }
@@ -297,7 +298,7 @@ impl Listener {
         }
     }
 
-    fn read(&mut self, now: Nanos, is_hostile: bool) {
+    fn read(&mut self, is_hostile: bool) {
         while let Some(follower) = &mut self.follower
             && let Some(step) = follower.pop()
         {
@@ -315,10 +316,10 @@ impl Listener {
                     };
                 }
                 Step::Parted(_) => {
-                    self.audience.part(now, 1, Some(follower.next_packet()));
+                    self.audience.part(1, Some(follower.next_packet()));
                     (self.follower, self.inbound) = (None, None);
                 }
-                Step::GaveUp => {}
+                Step::GaveUp | Step::Stale(_) => {}
             }
         }
     }

@@ -23,6 +23,7 @@ pub const TARGET: Target = Target {
 
 fn seeds() -> Vec<Vec<u8>> {
     let subscribe = Purpose::Subscribe {
+        id: 1,
         patterns: vec!["md.*.ACME".into(), "news.>".into()],
         age: Duration::from_secs(1),
         resume: Some((7, 9)),
@@ -41,7 +42,7 @@ fn seeds() -> Vec<Vec<u8>> {
     // The other answers differ from these in one byte.
     let answers = [
         Answer::Stream {
-            id: 1 << 16,
+            about: verbus_proto::stream::About::plain(1 << 16),
             next: 2,
         }
         .encode(),

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use verbus_proto::cursor::is_before;
 use verbus_proto::fragment::{self, Assembled, Assembler};
 use verbus_proto::inbound::{Delivery, Inbound};
 use verbus_proto::rc::{self, Flow, Ledger, LinkName};
 use verbus_proto::record::{self, Kind, Record};
+use verbus_proto::stream::is_before;
 use verbus_proto::topic::{self, Filter, TOPICS_MAX};
 
 use crate::{SEPARATOR, Target, pieces, within};
@@ -90,16 +90,12 @@ fn subscribe(input: &[u8]) -> usize {
     let mut inbound = Inbound::new(Arc::new(Filter::new([WANTED])), 0, MESSAGE_LEN_MAX);
     let mut delivered = 0;
     for mut frame in pieces(input) {
-        if let [back] = frame {
-            inbound.resume(inbound.next.wrapping_sub(u64::from(*back) + 1));
-            continue;
-        }
         while let Ok(mut record) = record::read(&mut frame) {
             // The table of topics grows to the highest id, and megabytes of it would slow each run.
             if record.kind == Kind::BIND && (record.tag as usize) < TOPICS_MAX {
                 record.tag %= 1024;
             }
-            let first_new = inbound.delivered_until();
+            let first_new = inbound.next;
             let reported = match inbound.take(record) {
                 Err(_) => return delivered,
                 Ok(Some(Delivery::Message {
@@ -117,12 +113,13 @@ fn subscribe(input: &[u8]) -> usize {
                     (sequence, 1)
                 }
                 Ok(Some(Delivery::Gap { first, count })) => (first, count),
+                Ok(Some(Delivery::Notice { sequence, .. })) => (sequence, 1),
                 Ok(_) => {
-                    assert!(!is_before(inbound.delivered_until(), first_new));
+                    assert!(!is_before(inbound.next, first_new));
                     continue;
                 }
             };
-            let count = inbound.delivered_until().wrapping_sub(first_new);
+            let count = inbound.next.wrapping_sub(first_new);
             assert_eq!(reported, (first_new, count));
             assert!(count > 0);
             delivered += 1;

@@ -1,18 +1,26 @@
 //! Where everything is in a ring's two files.
 //!
 //! The *data* file, which only the writer can change, holds a preamble, the topic table, the
-//! arena and the ring. The *control* file holds what readers write.
+//! arena and the ring. The *control* file holds what readers write. Where there are several, each
+//! has a *cursor* file in place of its page of that, so that no other can move it.
 
 use verbus_proto::record::{Header, footprint};
 
 /// The version of this layout. Peers that differ refuse each other.
-pub const LAYOUT_VERSION: u64 = 1;
+pub const LAYOUT_VERSION: u64 = 2;
 
 /// The most readers of one ring.
 pub const READERS_MAX: usize = 64;
 
-/// The most bytes of topic names. It is address space: only what is used takes memory.
-pub const TOPIC_TABLE_LEN_MAX: usize = 64 << 20;
+/// The topic table: its index, and 64 MiB of names. Only what is used takes memory.
+pub const TOPIC_TABLE_LEN_MAX: usize = super::topics::INDEX_LEN + (64 << 20);
+
+/// Each reader's part of the control file, which is a multiple of the page size.
+pub(super) const SLOT_LEN: usize = match (cfg!(loom), cfg!(target_arch = "x86_64")) {
+    (true, _) => 256,
+    (_, true) => 4 << 10,
+    _ => GRAIN,
+};
 
 /// A cache line.
 pub(super) const LINE: u64 = 64;
@@ -91,8 +99,8 @@ pub(super) enum Shared {
     Overwritten,
     /// Lossy: the latest position record, where an overtaken reader goes on.
     Resume,
-    /// Bytes of the topic table in use.
-    TopicsLen,
+    /// How often an id in the topic table has been given another name.
+    Renamings,
     /// Not zero while readers would help a flood by dropping what they have read from the caches.
     Evict,
 }
@@ -125,12 +133,12 @@ pub(super) enum Control {
 impl Control {
     /// The file's length.
     #[cfg_attr(loom, allow(dead_code))]
-    pub(super) const LEN: usize = 128 * (2 + READERS_MAX);
+    pub(super) const LEN: usize = SLOT_LEN * (1 + READERS_MAX);
 
-    /// Its offset. Readers are 128 bytes apart, since cores fetch lines in pairs.
+    /// Its offset.
     #[inline]
     pub(super) fn offset(self) -> usize {
-        let slot = |slot: usize| 128 * (2 + slot % READERS_MAX);
+        let slot = |slot: usize| SLOT_LEN * (1 + slot % READERS_MAX);
         match self {
             Self::Sleepers => 0,
             Self::WriterAsleep => 128,

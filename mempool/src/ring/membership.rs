@@ -3,17 +3,11 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::compiler_fence;
 
-use super::layout::{Control, READERS_MAX, Shared};
+use super::layout::{Control, READERS_MAX};
 use super::memory::{Memory, fence};
 
 /// What the writer's process does to a ring from any thread.
 impl Memory {
-    /// Readies a reader's slot for a newcomer, which then waits to be admitted.
-    pub fn reset_reader(&self, reader: usize) {
-        self.control(Control::Start(reader)).store(0, Relaxed);
-        self.control(Control::Cursor(reader)).store(0, Relaxed);
-    }
-
     /// Admits `reader` at the first message, numbered `sequence`.
     ///
     /// # Safety
@@ -83,18 +77,5 @@ impl Memory {
         };
         fence(SeqCst);
         on && before & bit == 0
-    }
-
-    /// A copy of the topic table from `offset` on: whole records, unless the writer is faulty.
-    pub fn topics_from(&self, offset: usize) -> Vec<u8> {
-        let len = (self.shared(Shared::TopicsLen).load(Relaxed) as usize).saturating_sub(offset);
-        fence(Acquire);
-        let Some(bytes) = self.in_topics(offset, len) else {
-            return Vec::new();
-        };
-        let mut words = vec![0; len.div_ceil(8)];
-        // SAFETY: `self` is alive.
-        unsafe { bytes.copy_to(&mut words) };
-        words.into_iter().flat_map(u64::to_ne_bytes).collect()
     }
 }

@@ -11,7 +11,9 @@ use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::eviction;
-use super::layout::{Control, GRAIN, Geometry, LAYOUT_VERSION, Shared, TOPIC_TABLE_LEN_MAX};
+use super::layout::{
+    Control, GRAIN, Geometry, LAYOUT_VERSION, SLOT_LEN, Shared, TOPIC_TABLE_LEN_MAX,
+};
 use crate::fork::{self, Withheld};
 
 /// The time, which the model checker must be able to hold still.
@@ -132,23 +134,9 @@ impl Memory {
     /// any writing but ours.
     pub fn create(geometry: Geometry) -> io::Result<(Self, [OwnedFd; 2])> {
         assert!(geometry.ring.is_power_of_two() && geometry.ring >= GRAIN);
-        let make = |name, len: usize| {
-            // Exceeding it would be fatal.
-            let limit = rustix::process::getrlimit(rustix::process::Resource::Fsize).current;
-            if limit.is_some_and(|limit| len as u64 > limit) {
-                let message =
-                    format!("it takes a file of {len} bytes in memory; raise `ulimit -f`");
-                return Err(io::Error::new(io::ErrorKind::FileTooLarge, message));
-            }
-            let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-            let file = fork::descriptor(|| fs::memfd_create(name, flags))?;
-            fs::ftruncate(&file, len as u64)?;
-            fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
-            io::Result::Ok(file)
-        };
         let files = [
-            make("verbus-ring", data_len(&geometry))?,
-            make("verbus-cursors", Control::LEN)?,
+            make_file("verbus-ring", data_len(&geometry))?,
+            make_file("verbus-control", Control::LEN)?,
         ];
         let Geometry {
             ring,
@@ -197,13 +185,7 @@ impl Memory {
             lossy: lossy != 0,
         };
         for (file, len) in files.iter().zip([data_len(&geometry), Control::LEN]) {
-            // Otherwise the peer could shrink the file and have us killed by SIGBUS.
-            let sealed = fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK);
-            if !sealed || (fs::fstat(file)?.st_size as u64) < len as u64 {
-                return Err(refuse(
-                    "its files are not sealed at the size that it claims".into(),
-                ));
-            }
+            check_sealed(file, len)?;
         }
         // Its writer faults a ring in. Doing so for one that has not would be at our expense.
         if (fs::fstat(&files[0])?.st_blocks as u64).saturating_mul(512) < ring as u64 {
@@ -231,6 +213,28 @@ impl Memory {
             writable,
             mappings: Arc::new([data, control]),
         })
+    }
+
+    /// Gives `reader`'s slot to a newcomer, which then waits to be admitted. Returns its cursor
+    /// file, to pass to it and to nobody else.
+    pub fn seat_reader(&self, reader: usize) -> io::Result<OwnedFd> {
+        let file = make_file("verbus-cursor", SLOT_LEN)?;
+        self.map_cursor(reader, &file).map(|()| file)
+    }
+
+    /// Keeps `reader`'s words in the file from [`Memory::seat_reader`].
+    pub fn map_cursor(&self, reader: usize, file: &OwnedFd) -> io::Result<()> {
+        check_sealed(file, SLOT_LEN)?;
+        let slot = self.mappings[1].range(Control::Cursor(reader).offset(), SLOT_LEN);
+        let (access, flags) = (
+            ProtFlags::READ | ProtFlags::WRITE,
+            MapFlags::SHARED | MapFlags::FIXED,
+        );
+        // SAFETY: it replaces pages of our own mapping in one step. They hold only atomics.
+        Ok(fork::postponed(|| unsafe {
+            mm::mmap(slot.cast(), SLOT_LEN, access, flags, file, 0)?;
+            mm::madvise(slot.cast(), SLOT_LEN, mm::Advice::LinuxDontFork)
+        })?)
     }
 
     /// The ring's sizes and policy.
@@ -318,6 +322,30 @@ impl Memory {
         let inside = offset.is_multiple_of(8) && offset.checked_add(len)? <= part_len;
         inside.then(|| Bytes(self.mappings[0].range(start + offset, len), len))
     }
+}
+
+fn make_file(name: &str, len: usize) -> io::Result<OwnedFd> {
+    // Exceeding it would be fatal.
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Fsize).current;
+    if limit.is_some_and(|limit| len as u64 > limit) {
+        let message = format!("it takes a file of {len} bytes in memory; raise `ulimit -f`");
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, message));
+    }
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let file = fork::descriptor(|| fs::memfd_create(name, flags))?;
+    fs::ftruncate(&file, len as u64)?;
+    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
+    Ok(file)
+}
+
+/// Otherwise the peer could shrink the file and have us killed by SIGBUS.
+fn check_sealed(file: &OwnedFd, len: usize) -> io::Result<()> {
+    let sealed = fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK);
+    if !sealed || (fs::fstat(file)?.st_size as u64) < len as u64 {
+        let why = "its files are not sealed at the size that it claims";
+        return Err(io::Error::new(io::ErrorKind::InvalidData, why));
+    }
+    Ok(())
 }
 
 fn data_len(geometry: &Geometry) -> usize {

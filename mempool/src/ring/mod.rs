@@ -29,6 +29,7 @@ mod tempo;
 mod testing;
 #[cfg(all(test, not(loom)))]
 mod tests;
+mod topics;
 mod trial;
 mod writer;
 
@@ -38,4 +39,5 @@ pub use layout::{Geometry, LAYOUT_VERSION, READERS_MAX, TOPIC_TABLE_LEN_MAX};
 pub use memory::Memory;
 pub use reader::{Read, Reader};
 pub use run::{Found, Run};
+pub use topics::TopicTable;
 pub use writer::Writer;

@@ -47,9 +47,8 @@ impl Reader {
     /// Starts reading as `slot`, and returns the first message's number, or `None` if the writer
     /// has not admitted that reader yet. With `copy`, even a lossless ring's bodies are copied.
     ///
-    /// Borrowed bodies stay unchanged as long as the writer and the ring's other readers, who can
-    /// reach every cursor, follow the protocol. That is the one thing taken on trust, and copying
-    /// removes it.
+    /// Borrowed bodies stay unchanged as long as the writer follows the protocol. That is the one
+    /// thing taken on trust, and copying removes it.
     pub fn admitted(
         memory: &Memory,
         slot: usize,
@@ -87,6 +86,23 @@ impl Reader {
         ))
     }
 
+    /// Lets [`Reader::read`] take bodies of up to `len_max` bytes too. Runs still stop at them.
+    pub fn allow_longer(&mut self, len_max: usize) {
+        self.len_max = self.len_max.max(len_max);
+    }
+
+    /// The topic id of the next record, if that is a message.
+    pub fn next_topic(&self) -> Option<u32> {
+        let is_message = |header: &Header| matches!(header.kind(), Kind::MESSAGE | Kind::LARGE);
+        self.peek().filter(is_message).map(Header::tag)
+    }
+
+    /// Whether a lossy writer has come round, so that nothing loaded so far can be trusted.
+    #[inline]
+    pub fn is_behind(&self) -> bool {
+        self.memory.geometry().lossy && self.is_overtaken()
+    }
+
     /// The header at the cursor, if it has been committed.
     #[inline]
     fn peek(&self) -> Option<Header> {
@@ -102,7 +118,7 @@ impl Reader {
     /// Whether `read` has something to do.
     #[inline]
     pub fn is_ready(&self) -> bool {
-        self.peek().is_some() || (self.memory.geometry().lossy && self.is_overtaken())
+        self.peek().is_some() || self.is_behind()
     }
 
     /// The quick way through ordinary messages. `sequence` numbers the first, and is moved along.
@@ -150,7 +166,7 @@ impl Reader {
     fn read_slowly(&mut self, header: Option<Header>) -> Result<Read<'_>, Malformed> {
         let found = header.map(|header| self.fetch(header)).transpose();
         // Checked first: what an overtaken reader loaded is not the writer's fault.
-        if self.memory.geometry().lossy && self.is_overtaken() {
+        if self.is_behind() {
             self.position = self.memory.shared(Shared::Resume).load(Relaxed) & POSITION_BITS;
             // A faulty writer can send us backwards, out of the stretch.
             self.stretch.end = 0;

@@ -406,31 +406,18 @@ impl Writer {
         self.publish(start, header);
     }
 
-    /// Whether the topic table has room for `len` more bytes.
-    pub fn has_topic_room(&self, len: usize) -> bool {
-        self.memory
-            .in_topics(
-                self.memory.shared(Shared::TopicsLen).load(Relaxed) as usize,
-                len,
-            )
-            .is_some()
+    /// Where the next record goes.
+    pub fn position(&self) -> u64 {
+        self.position
     }
 
-    /// Appends whole records to the topic table.
-    ///
-    /// # Panics
-    /// If it has no room for them.
-    pub fn add_topics(&mut self, records: &[u8]) {
-        let used = self.memory.shared(Shared::TopicsLen);
-        let offset = used.load(Relaxed) as usize;
-        let bytes = self
-            .memory
-            .in_topics(offset, records.len())
-            .expect("the caller checked");
-        // SAFETY: readers look no further than `TopicsLen`.
-        unsafe { bytes.borrow_mut() }.copy_from_slice(records);
-        bytes.written();
-        used.store((offset + records.len()) as u64, Release);
+    /// No reader gets a record from before this position any more.
+    pub fn kept_from(&mut self) -> u64 {
+        match (self.keeps_start, self.memory.geometry().lossy) {
+            (true, _) => 0,
+            (_, true) => self.overwritten,
+            _ => self.cursors.look(&self.memory, self.position).0,
+        }
     }
 
     /// While on, nothing is overwritten, so a reader can still be admitted at the very start.

@@ -151,6 +151,8 @@ impl<T> Inbox<T> {
         Status {
             member: 0,
             position: 0,
+            unread: self.lent,
+            has_failed: false,
             has_skipped: false,
             received: self.to_wire(self.next),
             limit: self.to_wire(limit),

@@ -15,9 +15,10 @@
 //! peers of different versions can tell each other so. A body is a frame, text or 64-bit words.
 
 use super::Nanos;
+use crate::stream::About;
 
 /// The version of these packets.
-pub const VERSION: u8 = 1;
+pub const VERSION: u8 = 2;
 /// The bytes before a packet's body.
 pub const HEADER_LEN: usize = 32;
 /// The least MTU that the protocol works with. Every packet without a frame fits it.
@@ -50,7 +51,7 @@ pub enum Kind {
     Heartbeat,
     /// Asks for a group's catalogue from entry `extra` on.
     Fetch,
-    /// Catalogue entries from `sequence` up to `extra`.
+    /// Catalogue entries from `stamp` up to `extra`, which hold for frames from `sequence` on.
     Catalogue,
     /// A stream's last frame. Nothing is repaired after it.
     Farewell,
@@ -327,12 +328,16 @@ pub(super) struct Status {
     pub limit: u64,
     /// In a group, the number of a message in the last frame that it handed over.
     pub position: u64,
+    /// In a group, how many frames it has handed over that the application has yet to read.
+    pub unread: u64,
     /// Whether it has given up packets since then.
     pub has_skipped: bool,
     /// The newest stamp that it has seen, and how long ago.
     pub echo: Option<(u32, Nanos)>,
     pub wants_answer: bool,
     pub is_leaving: bool,
+    /// Whether it leaves because it has lost the sender, and not on purpose.
+    pub has_failed: bool,
 }
 
 impl Status {
@@ -343,6 +348,7 @@ impl Status {
             self.wants_answer,
             self.is_leaving,
             self.has_skipped,
+            self.has_failed,
         ]);
         let mut draft = Draft::new(header);
         draft.push_words(&[
@@ -353,19 +359,22 @@ impl Status {
             held,
             flags,
             self.position,
+            self.unread,
         ]);
         draft
     }
 
     pub fn parse(body: &[u8]) -> Option<Self> {
-        let [member, received, limit, echo, held, flags, position] = words(body)?;
-        let [has_echo, wants_answer, is_leaving, has_skipped] = unpack(flags);
+        let [member, received, limit, echo, held, flags, position, unread] = words(body)?;
+        let [has_echo, wants_answer, is_leaving, has_skipped, has_failed] = unpack(flags);
         let echo = has_echo.then_some((echo as u32, held));
         Some(Self {
             member,
             received,
             limit,
             position,
+            unread,
+            has_failed,
             has_skipped,
             echo,
             wants_answer,
@@ -401,23 +410,45 @@ pub struct Heartbeat {
     pub is_gated: bool,
     /// Whether it is waiting for reports now.
     pub wants_answer: bool,
+    /// As in [`About`].
+    pub is_relay: bool,
+    /// As in [`About`].
+    pub publisher: u64,
 }
 
 impl Heartbeat {
+    /// The session, whose id is in the packet's header.
+    pub fn about(&self, id: u64) -> About {
+        About {
+            id,
+            publisher: self.publisher,
+            is_relay: self.is_relay,
+        }
+    }
+
     pub(super) fn draft(&self, header: Header) -> Draft {
-        let flags = pack([self.is_gated, self.wants_answer]);
+        let flags = pack([self.is_gated, self.wants_answer, self.is_relay]);
         let mut draft = Draft::new(header);
         draft.push_words(&[self.first, self.oldest, self.live, self.first_message]);
         draft.push_words(&[self.live_message, self.age, self.mtu]);
         draft.push_words(&[self.members, self.round_trip, self.report_every, flags]);
+        draft.push_words(&[self.publisher]);
         draft
     }
 
     /// Reads the body of a `Heartbeat`.
     pub fn parse(body: &[u8]) -> Option<Self> {
-        let [first, oldest, live, first_message, live_message, rest @ ..] = words::<11>(body)?;
-        let [age, mtu, members, round_trip, report_every, flags] = rest;
-        let [is_gated, wants_answer] = unpack(flags);
+        let [first, oldest, live, first_message, live_message, rest @ ..] = words::<12>(body)?;
+        let [
+            age,
+            mtu,
+            members,
+            round_trip,
+            report_every,
+            flags,
+            publisher,
+        ] = rest;
+        let [is_gated, wants_answer, is_relay] = unpack(flags);
         Some(Self {
             first,
             oldest,
@@ -431,6 +462,8 @@ impl Heartbeat {
             report_every,
             is_gated,
             wants_answer,
+            is_relay,
+            publisher,
         })
     }
 }

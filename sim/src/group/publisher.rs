@@ -31,7 +31,7 @@ impl Publisher {
         world.streams.push((script, now));
         let config = SenderConfig {
             channel: 0,
-            stream: script.id,
+            about: verbus_proto::stream::About::plain(script.id),
             first: first_number(rng),
             first_message: script.first,
             mtu: 1024,
@@ -74,7 +74,7 @@ impl Publisher {
         self.receive(world);
         self.sender.check_members(now, |change| {
             assert!(
-                setup.has_outages || setup.has_flood || !matches!(change, Membership::Lost(_)),
+                setup.has_outages || setup.has_flood || !matches!(change, Membership::Lost(..)),
                 "a live receiver was given up"
             );
         });

@@ -94,6 +94,7 @@ impl Receiver {
                         );
                     }
                     (Step::Frame(frame), _) => link.backlog.frames.push_back(frame),
+                    (Step::Stale(_), _) => link.buffers -= 1,
                     (Step::GaveUp, _) => assert!(world.setup.has_outages, "a repair never came"),
                     (Step::Parted(parting), _) => link.parting = Some(parting),
                 }
@@ -118,7 +119,7 @@ impl Receiver {
             let link = self.links.remove(&stream).expect("just seen");
             let may_return = link.parting != Some(Parting::Closed);
             self.audience
-                .part(now, stream, may_return.then(|| link.follower.next_packet()));
+                .part(stream, may_return.then(|| link.follower.next_packet()));
             world.outcome.breaks += u64::from(may_return);
             link.finish(world);
         }

@@ -6,8 +6,6 @@
 
 use std::time::{Duration, Instant};
 
-use verbus_proto::record::{self, Malformed, Record};
-
 use super::network::Network;
 use crate::clock::earlier;
 
@@ -19,7 +17,7 @@ const PAUSE: Duration = Duration::from_millis(5);
 pub(super) struct Backlog {
     /// It never grows, and its pages are not touched until a pause.
     bytes: Vec<u8>,
-    read: usize,
+    read: u32,
     /// When frames were first seen waiting, if none has been taken since.
     pub unread_since: Option<Instant>,
 }
@@ -38,7 +36,7 @@ impl Backlog {
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.read == self.bytes.len()
+        self.read as usize == self.bytes.len()
     }
 
     /// Takes all that `other` has. This one has been read to its end.
@@ -49,12 +47,23 @@ impl Backlog {
         std::mem::swap(&mut self.bytes, &mut other.bytes);
     }
 
+    /// One that has just these records.
+    pub fn holding(bytes: Vec<u8>) -> Self {
+        Self {
+            bytes,
+            ..Self::default()
+        }
+    }
+
+    /// The records, of which none has been read.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// The records, and how many of their bytes have been read.
     #[inline(always)]
-    pub fn next(&mut self) -> Result<Record<'_>, Malformed> {
-        let mut rest = &self.bytes[self.read..];
-        let record = record::read(&mut rest)?;
-        self.read = self.bytes.len() - rest.len();
-        Ok(record)
+    pub fn unread(&mut self) -> (&[u8], &mut u32) {
+        (&self.bytes, &mut self.read)
     }
 }
 

@@ -9,6 +9,7 @@ use verbus_proto::cursor::Cursor;
 use verbus_proto::log::Log;
 use verbus_proto::memory::OutOfMemory;
 use verbus_proto::record::{self, Kind, footprint};
+use verbus_proto::stream::Control;
 use verbus_proto::topic::{Filter, Topics};
 
 pub(super) use self::pump::{new_log, pump};
@@ -16,6 +17,7 @@ use super::backlog::Backlog;
 use super::greeting::{Incoming, Outgoing};
 use super::linger::Lingering;
 use super::network::{Link, Network, Owner};
+use super::session::Session;
 use crate::clock::earlier;
 use crate::counters::Row;
 use crate::error::{Error, ErrorKind};
@@ -29,7 +31,7 @@ const INBOX_FRAMES: usize = 1024;
 pub(super) enum Phase {
     /// Waiting for the peer's greeting.
     Greeting(Box<Incoming>),
-    /// A subscriber of one of our streams. It has nothing more to say.
+    /// A subscriber of one of our streams. It sends only control messages.
     Subscribed,
     /// A handle reads it, and will close it.
     Held,
@@ -46,6 +48,8 @@ pub(super) struct Outbox {
 
 pub(super) struct Connection {
     pub link: Link,
+    /// False once the fabric has it back, after which its id may be another's.
+    pub has_link: bool,
     pub owner: Option<Owner>,
     pub phase: Phase,
     /// When greeting or closing is given up.
@@ -54,8 +58,10 @@ pub(super) struct Connection {
     pub inbox: VecDeque<Frame>,
     pub backlog: Backlog,
     pub down: Option<Error>,
-    /// In a group, the stream that has taken this one's place.
-    pub successor: Option<StreamId>,
+    /// What it brings, if it is a subscriber's.
+    pub session: Option<Box<Session>>,
+    /// A subscriber's control message that the link has yet to take. A newer one replaces it.
+    control: Option<Control>,
     pub greeting: Option<Outgoing>,
     pub outbox: Option<Box<Outbox>>,
     /// The service to tell of input, and whether it has been told.
@@ -100,7 +106,9 @@ impl Connection {
     pub fn has_output(&self) -> bool {
         let queued = |outbox: &Outbox| !outbox.cursor.is_caught_up(&outbox.log);
         self.down.is_none()
-            && (self.greeting.is_some() || self.outbox.as_deref().is_some_and(queued))
+            && (self.greeting.is_some()
+                || self.control.is_some()
+                || self.outbox.as_deref().is_some_and(queued))
     }
 
     fn pump(&mut self, fabric: &mut dyn Fabric) -> usize {
@@ -108,6 +116,14 @@ impl Connection {
         if let Some(greeting) = &mut self.greeting {
             frames += greeting.send(fabric, self.link.id);
             self.greeting.take_if(|greeting| greeting.is_sent());
+        }
+        if let Some(control) = self.control
+            && let Some(frame) = fabric.claim(self.link.id, Control::LEN)
+        {
+            frame[..Control::LEN].copy_from_slice(&control.encode());
+            fabric.commit(self.link.id, Control::LEN);
+            fabric.flush(self.link.id);
+            (self.control, frames) = (None, frames + 1);
         }
         if let (None, Some(outbox)) = (&self.greeting, self.outbox.as_deref_mut()) {
             frames += pump(
@@ -135,7 +151,9 @@ impl Network {
             inbox: VecDeque::new(),
             backlog: Backlog::default(),
             down: None,
-            successor: None,
+            has_link: true,
+            session: None,
+            control: None,
             greeting: None,
             outbox: None,
             service: None,
@@ -151,7 +169,7 @@ impl Network {
         routes.resize(routes.len().max(link.id as usize + 1), None);
         routes[link.id as usize] = Some(key);
         if let Owner::Dial(dial) = owner {
-            self.dial_connected(dial, key);
+            self.note_link(dial, key);
         }
         key
     }
@@ -193,8 +211,8 @@ impl Network {
             return self.give_up(key, cause);
         }
         connection.down = Some(cause);
-        self.disown(key);
         self.tell_service(key);
+        self.end_session(key);
     }
 
     #[inline]
@@ -205,6 +223,11 @@ impl Network {
 
     pub(super) fn greet(&mut self, key: usize, greeting: Vec<u8>) {
         self.connections[key].greeting = Some(Outgoing::new(greeting));
+        self.push(key);
+    }
+
+    pub(super) fn send_control(&mut self, key: usize, control: Control) {
+        self.connections[key].control = Some(control);
         self.push(key);
     }
 
@@ -310,28 +333,32 @@ impl Network {
         self.disown(key);
         self.forget_service(key);
         self.strangers.remove(&key);
+        self.detach(key);
         let mut connection = self.connections.remove(key);
-        if let Some(index) = self
-            .unsettled
-            .iter()
-            .rposition(|unsettled| *unsettled == key)
-        {
-            self.unsettled.swap_remove(index);
-        }
-        let slot = &mut self.fabrics[connection.link.fabric];
-        slot.routes[connection.link.id as usize] = None;
-        connection
-            .inbox
-            .drain(..)
-            .for_each(|frame| slot.fabric.release(connection.link.id, frame));
-        slot.fabric.close(connection.link.id);
         if let Some(presence) = &mut connection.presence {
             presence.cause = cause.or(connection.down);
         }
     }
 
+    /// Gives the connection's link and frames back to the fabric.
+    pub(super) fn detach(&mut self, key: usize) {
+        if let Some(index) = self.unsettled.iter().rposition(|other| *other == key) {
+            self.unsettled.swap_remove(index);
+        }
+        let connection = &mut self.connections[key];
+        if std::mem::take(&mut connection.has_link) {
+            let Link { fabric, id } = connection.link;
+            let slot = &mut self.fabrics[fabric];
+            slot.routes[id as usize] = None;
+            for frame in std::mem::take(&mut connection.inbox) {
+                slot.fabric.release(id, frame);
+            }
+            slot.fabric.close(id);
+        }
+    }
+
     /// Parts a connection from its owner, which goes on without it.
-    fn disown(&mut self, key: usize) {
+    pub(super) fn disown(&mut self, key: usize) {
         match self.connections[key].owner.take() {
             Some(Owner::Stream(stream)) => self.streams[stream].remove(key),
             Some(Owner::Dial(dial)) => self.dial_again(dial),

@@ -7,10 +7,13 @@ use std::time::{Duration, Instant};
 
 use verbus_proto::backoff::Backoff;
 use verbus_proto::handshake::{Answer, Hello, Purpose};
+use verbus_proto::stream::{Arrivals, Waiting};
+use verbus_proto::topic::Filter;
 
 use super::backlog::Backlog;
 use super::connection::Phase;
 use super::network::{Attempt, Network, Owner};
+use super::session::KEPT_LEN_MAX;
 use crate::address::{Address, Destination, Destinations};
 use crate::clock::earlier;
 use crate::error::{Error, ErrorKind, Result, protocol};
@@ -20,20 +23,21 @@ use crate::site::{ListedPeer, Presence, Site, refusal};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 
-/// Dialling pauses while this many connections wait for the application to read them.
+/// A client's dialling pauses while this many connections wait for the application.
 const WELCOMES_MAX: usize = 64;
 
-/// A connection that a listener has accepted.
+/// A client's connection that a listener has accepted.
 pub(super) struct Welcome {
     pub connection: usize,
     pub answer: Answer,
-    /// The subscriber keeps this at the first message that it has not seen.
-    pub progress: Arc<AtomicU64>,
 }
 
 pub(super) struct Dial {
     pub site: Arc<Site>,
     pub welcomes: VecDeque<Welcome>,
+    /// A subscriber's connections, and what it wants of them.
+    pub arrivals: Arrivals<usize>,
+    pub filter: Arc<Filter>,
     /// The connection that is up, unless this is in a group.
     pub connection: Option<usize>,
     /// The keys of all its connections, and perhaps of some that it no longer owns.
@@ -50,6 +54,7 @@ pub(super) struct Dial {
     pub group_row: Option<ListedPeer>,
     purpose: Purpose,
     born: Instant,
+    /// The last session, and the first of its messages that the application has not had.
     resume: Option<(u64, Arc<AtomicU64>)>,
     attempt: Option<Attempt>,
     retry_at: Option<Instant>,
@@ -93,6 +98,8 @@ impl Network {
         let key = self.dials.insert(Dial {
             site: Arc::clone(site),
             welcomes: VecDeque::new(),
+            arrivals: Arrivals::new(KEPT_LEN_MAX),
+            filter: Arc::default(),
             connection: None,
             links: Vec::new(),
             failure: None,
@@ -126,7 +133,7 @@ impl Network {
     }
 
     pub(super) fn remove_dial(&mut self, key: usize) {
-        let dial = self.dials.remove(key);
+        let mut dial = self.dials.remove(key);
         for link in dial.links {
             // One that a handle has stays open, with no owner.
             if let Some(held) = self.connections.get_mut(link)
@@ -143,6 +150,11 @@ impl Network {
         dial.welcomes
             .into_iter()
             .for_each(|welcome| self.close(welcome.connection, None));
+        while let Some(arrival) = dial.arrivals.pop() {
+            if let Waiting::Whole(_, connection) = arrival.waiting {
+                self.close_session(connection, true);
+            }
+        }
     }
 
     fn dial(&mut self, key: usize) -> Result<()> {
@@ -164,17 +176,11 @@ impl Network {
 
     /// Takes the listener's answer. The error is why it is not a welcome.
     pub(super) fn welcome(&mut self, key: usize, connection: usize, answer: Answer) -> Result<()> {
-        let (dial, held, progress) = (
-            &mut self.dials[key],
-            &mut self.connections[connection],
-            Arc::<AtomicU64>::default(),
-        );
+        let (dial, held) = (&mut self.dials[key], &mut self.connections[connection]);
         let peer = match (&answer, dial.door) {
-            (Answer::Stream { id, next }, Door::Stream) => {
-                progress.store(*next, Ordering::Relaxed);
-                dial.resume = Some((*id, Arc::clone(&progress)));
+            (Answer::Stream { about, .. }, Door::Stream) => {
                 held.hold(None);
-                held.peer(Role::Publisher, Some(StreamId(*id)))
+                held.peer(Role::Publisher, Some(StreamId(about.id)))
             }
             (Answer::Lane { lane, .. }, door)
                 if door == Door::AnyLane || door == Door::Lane(*lane) =>
@@ -199,14 +205,16 @@ impl Network {
             held.backlog = Backlog::with_capacity(dial.address.options.ring);
             dial.connection = Some(connection);
         }
-        dial.welcomes.push_back(Welcome {
-            connection,
-            answer,
-            progress,
-        });
         dial.failure = None;
         dial.backoff.reset();
         dial.destinations.connected();
+        match answer {
+            Answer::Stream { about, next } => {
+                let progress = self.open_session(key, connection, about, next);
+                self.dials[key].resume = Some((about.id, progress));
+            }
+            answer => dial.welcomes.push_back(Welcome { connection, answer }),
+        }
         Ok(())
     }
 

@@ -26,8 +26,11 @@ impl Frames {
     pub fn new(reactor: &Rc<Reactor>, connection: usize) -> Self {
         let mut network = reactor.network();
         let held = &network.connections[connection];
-        let (link, capacity) = (held.link, held.backlog.capacity());
-        network.fabrics[link.fabric].fabric.admit(link.id, true);
+        let (link, has_link) = (held.link, held.has_link);
+        let capacity = held.backlog.capacity() * usize::from(has_link);
+        if has_link {
+            network.fabrics[link.fabric].fabric.admit(link.id, true);
+        }
         Self {
             reactor: Rc::clone(reactor),
             connection,
@@ -46,7 +49,8 @@ impl Frames {
     /// The short way of the connection's link.
     pub fn direct(&self) -> Option<Direct> {
         let mut network = self.reactor.network();
-        let link = network.connections[self.connection].link;
+        let held = &network.connections[self.connection];
+        let link = held.has_link.then_some(held.link)?;
         network.fabrics[link.fabric].fabric.direct(link.id)
     }
 
@@ -61,20 +65,27 @@ impl Frames {
     /// The next record that has arrived. The error says why there will be no more.
     #[inline(always)]
     pub fn next(&mut self) -> Result<Option<Record<'_>>> {
+        let Some((bytes, at)) = self.unread()? else {
+            return Ok(None);
+        };
+        let mut rest = &bytes[*at as usize..];
+        let record = record::read(&mut rest).map_err(protocol)?;
+        *at = (bytes.len() - rest.len()) as u32;
+        Ok(Some(record))
+    }
+
+    /// Bytes that have records from the offset on, which the caller moves along.
+    #[inline(always)]
+    pub fn unread(&mut self) -> Result<Option<(&[u8], &mut u32)>> {
         while !self.has_bytes() {
             if !self.backlog.is_empty() {
-                return self.backlog.next().map(Some).map_err(protocol);
+                return Ok(Some(self.backlog.unread()));
             } else if !self.next_frame()? {
                 return Ok(None);
             }
         }
-        let Some(Frame { buffer, range }) = &mut self.frame else {
-            return Ok(None);
-        };
-        let mut rest = &buffer[range.start as usize..range.end as usize];
-        let record = record::read(&mut rest).map_err(protocol)?;
-        range.start = range.end - rest.len() as u32;
-        Ok(Some(record))
+        let frame = self.frame.as_mut();
+        Ok(frame.map(|Frame { buffer, range }| (&buffer[..range.end as usize], &mut range.start)))
     }
 
     #[inline]

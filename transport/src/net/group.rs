@@ -4,10 +4,12 @@
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
-use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use verbus_proto::cursor::{Cursor, is_before};
+use verbus_proto::cursor::Cursor;
+use verbus_proto::handshake::Answer;
+use verbus_proto::repair::group::{Progress, subscriber_of};
+use verbus_proto::stream::{About, Control, distance};
 use verbus_proto::topic::Filter;
 
 use super::connection::Phase;
@@ -34,37 +36,48 @@ impl Stream {
         }
     }
 
+    /// No message before this one can reach a subscriber any more.
+    pub(super) fn kept_from(&self, fabrics: &mut [FabricSlot]) -> u64 {
+        let tail = self.log.tail().sequence;
+        let repairable = self.broadcast.as_ref().and_then(|Broadcast { link, .. }| {
+            let fabric = fabrics[link.fabric].fabric.as_group()?;
+            Some(fabric.oldest_message(link.id))
+        });
+        tail.wrapping_sub(distance(repairable.unwrap_or(tail), tail))
+    }
+
     pub(super) fn sample_members(&mut self, fabrics: &mut [FabricSlot]) {
-        self.each_member(fabrics, |_, presence, next, head| {
-            presence.sample_lag(next, head)
+        let head = self.log.head().sequence;
+        let unsent = (self.subscriptions.first()).map_or(0, |it| distance(it.sent_until, head));
+        // A report is measured against the stream as it was then.
+        self.each_member(fabrics, |_, presence, progress| {
+            presence.sample_lag(progress.read, progress.head.wrapping_add(unsent));
         });
     }
 
     /// The members that lack messages, and how many, from the furthest behind.
     pub(super) fn members_behind(&mut self, fabrics: &mut [FabricSlot]) -> Vec<(u64, Peer)> {
-        let mut behind = Vec::new();
-        self.each_member(fabrics, |peer, _, next, head| {
-            behind.extend(is_before(next, head).then(|| (head.wrapping_sub(next), peer.clone())));
+        let (mut behind, head) = (Vec::new(), self.log.head().sequence);
+        self.each_member(fabrics, |peer, _, progress| {
+            behind.push((distance(progress.received, head), peer.clone()));
         });
+        behind.retain(|(count, _)| *count > 0);
         behind.sort_by_key(|(count, _)| Reverse(*count));
         behind
     }
 
-    /// Visits each member with the message that it needs next, and the stream's next.
     fn each_member(
         &mut self,
         fabrics: &mut [FabricSlot],
-        mut visit: impl FnMut(&Peer, &mut Presence, u64, u64),
+        mut visit: impl FnMut(&Peer, &mut Presence, Progress),
     ) {
         if let Some(Broadcast { link, members }) = &mut self.broadcast
             && let Some(fabric) = fabrics[link.fabric].fabric.as_group()
-            && let Some(group) = self.subscriptions.first()
         {
             for (member, (peer, presence)) in members {
-                let next = group
-                    .sent_until
-                    .wrapping_sub(fabric.lag_of(link.id, *member));
-                visit(peer, presence, next, self.log.head().sequence);
+                if let Some(progress) = fabric.progress_of(link.id, *member) {
+                    visit(peer, presence, progress);
+                }
             }
         }
     }
@@ -78,7 +91,7 @@ impl Network {
             return;
         };
         let first = stream.log.head().sequence;
-        let (id, new) = group.broadcast(listening.ticket, stream.id.get(), first);
+        let (id, new) = group.broadcast(listening.ticket, stream.roster.about);
         let cursor = Cursor::new(&stream.log, first, Filter::new([">"])).numbering_every_frame();
         let link = Link { fabric, id };
         let connection = self.link_up(Owner::Stream(key), link, new);
@@ -88,6 +101,7 @@ impl Network {
         ) = (Phase::Subscribed, None);
         let stream = &mut self.streams[key];
         stream.subscriptions.push(Subscription {
+            id: 0,
             connection,
             link,
             cursor,
@@ -101,17 +115,28 @@ impl Network {
         });
     }
 
+    /// Takes a link from one of a group's publishers, which needs no handshake.
+    pub(super) fn heard(&mut self, link: Link, (new, about, next): (NewLink, About, u64)) {
+        let Some(&Owner::Dial(dial)) = self.tickets.get(&new.ticket) else {
+            return self.fabrics[link.fabric].fabric.close(link.id);
+        };
+        let key = self.link_up(Owner::Dial(dial), link, new);
+        if let Err(cause) = self.welcome(dial, key, Answer::Stream { about, next }) {
+            self.give_up(key, cause);
+        }
+    }
+
     /// Says which interface is in use, and lists the group's counters.
     pub(super) fn joined(&mut self, owner: Owner, new: NewLink) {
         let (site, role, name, listed) = match owner {
             Owner::Stream(key) => {
                 let Stream {
                     site,
-                    id,
+                    roster,
                     group_row,
                     ..
                 } = &mut self.streams[key];
-                (&*site, Role::Subscriber, id.to_string(), group_row)
+                (&*site, Role::Subscriber, roster.name(), group_row)
             }
             Owner::Dial(key) => {
                 let dial = &mut self.dials[key];
@@ -145,7 +170,7 @@ impl Network {
         &mut self,
         link: Link,
         member: u64,
-        change: Result<NewLink, Option<Error>>,
+        change: Result<NewLink, Option<(Error, u64)>>,
     ) {
         self.set_timer(Instant::now());
         let Some(Owner::Stream(key)) = self.route(link).and_then(|key| self.connections[key].owner)
@@ -166,16 +191,23 @@ impl Network {
                     local,
                     stream: None,
                 };
-                let name = stream.id.to_string();
+                let name = stream.roster.name();
                 let presence = Presence::new(&stream.site, &name, peer.clone(), row);
+                let group = self.fabrics[link.fabric].fabric.as_group();
+                let progress = group.and_then(|group| group.progress_of(link.id, member));
+                let first = progress.unwrap_or_default().read;
+                (stream.roster).admit(member, subscriber_of(member), peer.clone(), [first; 2]);
+                stream.roster.hear(member, Control::Progress(first));
                 members.insert(member, (peer, presence));
             }
-            Err(cause) => {
+            Err(loss) => {
+                let read = loss.as_ref().map(|(_, read)| Control::Progress(*read));
+                stream.roster.hear(member, read.unwrap_or(Control::Goodbye));
+                stream.roster.remove(member);
                 if let Some((_, mut presence)) = members.remove(&member) {
-                    presence.cause = cause;
+                    presence.cause = loss.map(|(cause, _)| cause);
                 }
             }
         }
-        stream.subscribers.store(members.len(), Ordering::Release);
     }
 }

@@ -2,6 +2,7 @@
 
 use verbus_proto::handshake::{Answer, Hello, Step};
 use verbus_proto::key::Exchange;
+use verbus_proto::stream::Control;
 
 use super::connection::Phase;
 use super::network::{Network, Owner};
@@ -20,6 +21,12 @@ impl Network {
     pub(super) fn receive_unheld(&mut self, key: usize, mut frame: Frame) {
         let connection = &mut self.connections[key];
         let Phase::Greeting(incoming) = &mut connection.phase else {
+            if let (Phase::Subscribed, Some(Owner::Stream(stream))) =
+                (&connection.phase, connection.owner)
+            {
+                let roster = &self.streams[stream].roster;
+                Control::all_in(frame.bytes()).for_each(|control| roster.hear(key as u64, control));
+            }
             return self.release(key, frame);
         };
         let (greeting, len) = (incoming.take(&mut frame), incoming.len_taken);
@@ -60,7 +67,6 @@ impl Network {
 
     /// Opens the handshake on a link that we have dialled.
     pub(super) fn dial_connected(&mut self, dial: usize, key: usize) {
-        self.note_link(dial, key);
         let Some(shared) = &self.dials[dial].site.key else {
             return self.greet(key, self.dials[dial].hello().encode());
         };

@@ -17,6 +17,8 @@ mod pipe;
 mod publisher;
 mod reassembly;
 mod respite;
+mod session;
+mod source;
 mod strangers;
 mod stream;
 mod subscriber;

@@ -15,7 +15,7 @@ use super::stream::Stream;
 use crate::address::{Address, Scheme};
 use crate::clock::{Occasionally, earlier};
 use crate::error::Result;
-use crate::events::{Event, StreamId};
+use crate::events::Event;
 use crate::fabric::{Door, Fabric, LinkId, NOTICES_MAX, Notice, Surroundings, Ticket};
 use crate::fabrics;
 use crate::site::Site;
@@ -72,7 +72,7 @@ pub(crate) struct Network {
     pub(super) next_timer: Option<Instant>,
     notices: Vec<Notice>,
     pub(super) fabrics: Vec<FabricSlot>,
-    tickets: HashMap<Ticket, Owner>,
+    pub(super) tickets: HashMap<Ticket, Owner>,
     tickets_issued: u64,
     tick: Occasionally,
     calls: Occasionally,
@@ -209,12 +209,19 @@ impl Network {
             Notice::Up(id, link) => match self.tickets.get(&link.ticket) {
                 Some(&owner) => {
                     let key = self.link_up(owner, Link { fabric, id }, *link);
-                    if !matches!(owner, Owner::Dial(_)) {
-                        self.meet_stranger(owner, key);
+                    match owner {
+                        Owner::Dial(dial) => self.dial_connected(dial, key),
+                        _ => self.meet_stranger(owner, key),
                     }
                 }
                 None => self.fabrics[fabric].fabric.close(id),
             },
+            Notice::Heard(id, heard) => self.heard(Link { fabric, id }, *heard),
+            Notice::Missed(ticket, remains) => {
+                if let Some(Owner::Dial(dial)) = self.tickets.get(&ticket) {
+                    self.dials[*dial].arrivals.push_remains(*remains);
+                }
+            }
             Notice::Down(id, cause) => self.link_down(Link { fabric, id }, *cause),
             Notice::DialFailed(ticket, cause) => {
                 if let Some(Owner::Dial(dial)) = self.tickets.get(&ticket) {
@@ -233,8 +240,10 @@ impl Network {
                 self.member_changed(Link { fabric, id }, member, Err(cause.map(|cause| *cause)))
             }
             Notice::Replaced(id, successor) => {
-                if let Some(key) = self.route(Link { fabric, id }) {
-                    self.connections[key].successor = Some(StreamId(successor));
+                if let Some(key) = self.route(Link { fabric, id })
+                    && let Some(session) = &mut self.connections[key].session
+                {
+                    session.successor = Some(successor);
                 }
             }
             Notice::Warning(ticket, cause) => {
@@ -257,6 +266,7 @@ impl Network {
             self.advance(1);
         }
         let ours = earlier(self.next_timer, self.relieve_paused_readers(now));
+        let ours = earlier(ours, self.report_all_progress(now));
         let fabrics = self.fabrics.iter_mut().map(|slot| slot.fabric.tick(now));
         (now, fabrics.fold(ours, earlier))
     }

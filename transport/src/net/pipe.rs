@@ -206,7 +206,6 @@ impl NetDialler {
                         len_max,
                         ..
                     },
-                ..
             }) => {
                 self.dial_lanes(lane, lanes);
                 let info = LaneInfo {

@@ -3,7 +3,6 @@
 use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::time::{Duration, Instant};
 
 use verbus_proto::log::{INLINE_LEN_MAX, Storage};
@@ -13,9 +12,9 @@ use verbus_proto::topic::Topic;
 use super::network::Network;
 use crate::address::{Address, Scheme, Wait};
 use crate::error::{Error, ErrorKind, Result};
-use crate::events::{Peer, Role, StreamId};
+use crate::events::{Peer, Role};
 use crate::reactor::{Reactor, When};
-use crate::site::Site;
+use crate::roster::Roster;
 
 /// The most subscribers that the error of a close names.
 const NAMED_MAX: usize = 8;
@@ -38,14 +37,10 @@ impl NetPublisher {
     /// Starts listening, and returns the port too.
     pub fn open(
         reactor: &Rc<Reactor>,
-        site: &Arc<Site>,
+        roster: &Arc<Roster>,
         address: &Address,
-        id: StreamId,
-        subscribers: Arc<AtomicUsize>,
     ) -> Result<(Self, u16)> {
-        let (key, port) = reactor
-            .network()
-            .open_stream(site, address, id, subscribers)?;
+        let (key, port) = reactor.network().open_stream(roster, address)?;
         let (reactor, small_loan) = (Rc::clone(reactor), vec![0; INLINE_LEN_MAX].into());
         let is_connected_rdma = matches!(address.scheme, Scheme::Rdma | Scheme::Xrc);
         Ok((
@@ -63,13 +58,9 @@ impl NetPublisher {
         ))
     }
 
-    pub fn bind(&mut self, topic: Topic) -> Option<u32> {
-        Some(
-            self.reactor.network().streams[self.key]
-                .topics
-                .bind(topic)?
-                .0,
-        )
+    pub fn bind(&mut self, topic: Topic, released: impl Iterator<Item = u32>) -> Option<u32> {
+        let network = &mut *self.reactor.network();
+        network.streams[self.key].bind(&mut network.fabrics, topic, released)
     }
 
     /// Tries the shortest way, on which no other code runs, and calls `count` if it sends. False

@@ -1,14 +1,14 @@
 //! A publisher's stream on a network: one log, and a cursor for each subscriber.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
-use verbus_proto::cursor::{Cursor, is_before};
+use verbus_proto::cursor::Cursor;
 use verbus_proto::handshake::{Answer, Hello, Purpose};
 use verbus_proto::log::{Log, Mark};
 use verbus_proto::record::{HEADER_LEN, footprint};
-use verbus_proto::topic::{Filter, Topics};
+use verbus_proto::stream::{Absent, Control, is_before};
+use verbus_proto::topic::{Bound, Filter, Topic, Topics};
 
 use super::connection::{Phase, new_log, pump};
 use super::group::Broadcast;
@@ -16,11 +16,14 @@ use super::network::{Attempt, FabricSlot, Link, Network, Owner};
 use super::respite::Respite;
 use crate::address::{Address, Slow};
 use crate::error::Result;
-use crate::events::{Role, StreamId};
+use crate::events::Role;
 use crate::fabric::{Direct, Door};
+use crate::roster::Roster;
 use crate::site::{LAG_PERIOD, ListedPeer, Presence, Site};
 
 pub(super) struct Subscription {
+    /// The subscriber's own.
+    pub id: u64,
     pub connection: usize,
     pub link: Link,
     pub cursor: Cursor,
@@ -71,9 +74,8 @@ pub(super) struct Stream {
     /// Its group, if it is sent to one, and that group's counters.
     pub broadcast: Option<Broadcast>,
     pub group_row: Option<ListedPeer>,
-    pub id: StreamId,
-    born: Instant,
-    pub subscribers: Arc<AtomicUsize>,
+    pub roster: Arc<Roster>,
+    absent: Absent,
     next_sample: Instant,
 }
 
@@ -147,21 +149,43 @@ impl Stream {
     /// Makes room in the log for `len` bytes, unless the policy is to wait for someone.
     #[inline]
     pub fn make_room(&mut self, len: usize) -> bool {
-        self.log.make_room(len, || {
-            // A group applies the policy itself. What the log dropped, every member would lose.
-            if self.site.address.options.slow == Slow::Drop && self.broadcast.is_none() {
-                return u64::MAX;
-            }
-            let cursors = self
-                .subscriptions
-                .iter()
-                .map(|each| each.cursor.at().position);
-            let latecomers = self
-                .grace_until
-                .filter(|until| self.broadcast.is_none() && Instant::now() < *until)
-                .map(|_| 0);
-            cursors.chain(latecomers).min().unwrap_or(u64::MAX)
-        })
+        // Holding everything, this succeeds unless the log must forget something.
+        self.log.make_room(len, || 0) || self.forget_for(len)
+    }
+
+    #[cold]
+    fn forget_for(&mut self, len: usize) -> bool {
+        self.absent.advance(&self.log, &self.topics);
+        // A group applies the policy itself. What the log dropped, every member would lose.
+        let is_unicast = self.broadcast.is_none();
+        let cursors = (self.subscriptions.iter()).map(|each| each.cursor.at().position);
+        let latecomers = (self.grace_until).filter(|until| is_unicast && Instant::now() < *until);
+        let held = cursors.chain(latecomers.map(|_| 0)).min();
+        let is_lossy = is_unicast && self.site.address.options.slow == Slow::Drop;
+        let held = held.filter(|_| !is_lossy).unwrap_or(u64::MAX);
+        self.log.make_room(len, || held)
+    }
+
+    /// Holds a topic's id, once those in `released` are let go.
+    pub fn bind(
+        &mut self,
+        fabrics: &mut [FabricSlot],
+        topic: Topic,
+        released: impl Iterator<Item = u32>,
+    ) -> Option<u32> {
+        let head = self.log.head().sequence;
+        released.for_each(|id| self.topics.release(id, head));
+        let (id, bound) = self.topics.bind(topic, head, self.kept_from(fabrics))?;
+        if bound != Bound::Known {
+            let present = self.subscriptions.iter_mut().map(|each| &mut each.cursor);
+            let cursors = present.chain(self.absent.cursors());
+            cursors.for_each(|cursor| cursor.rebind(id, &self.topics));
+        }
+        if bound == Bound::Reused {
+            // Its subscribers may be others than the old topic's.
+            self.log.note_join();
+        }
+        Some(id)
     }
 
     /// Sends each subscriber what its link takes, and returns the number of frames.
@@ -197,10 +221,18 @@ impl Stream {
 
     pub fn remove(&mut self, connection: usize) {
         self.lone_below = 0;
-        self.subscriptions
-            .retain(|each| each.connection != connection);
-        self.subscribers
-            .store(self.subscriptions.len(), Ordering::Release);
+        let is_it = |each: &Subscription| each.connection == connection;
+        let Some(index) = self.subscriptions.iter().position(is_it) else {
+            return;
+        };
+        let (Subscription { id, cursor, .. }, key) =
+            (self.subscriptions.remove(index), connection as u64);
+        if let Some(next) = self.roster.progress_of(key) {
+            let confirmed = cursor.next_wanted(next);
+            self.roster.hear(key, Control::Progress(confirmed));
+            self.absent.insert(id, cursor);
+        }
+        self.roster.remove(key);
     }
 }
 
@@ -216,13 +248,11 @@ impl Network {
         }
     }
 
-    /// Starts a stream, and returns its key and port. `subscribers` is kept at their number.
+    /// Starts a stream, and returns its key and port.
     pub(super) fn open_stream(
         &mut self,
-        site: &Arc<Site>,
+        roster: &Arc<Roster>,
         address: &Address,
-        id: StreamId,
-        subscribers: Arc<AtomicUsize>,
     ) -> Result<(usize, u16)> {
         let mut log = new_log(address.options.ring);
         log.prefault();
@@ -235,14 +265,13 @@ impl Network {
             lone_below: 0,
             is_backed_up: false,
             respite: Respite::default(),
-            grace_until: Some(Instant::now() + address.options.grace),
+            grace_until: Some(roster.listens_until()),
             listening: Some(attempt),
-            site: Arc::clone(site),
+            site: Arc::clone(&roster.site),
             broadcast: None,
             group_row: None,
-            id,
-            born,
-            subscribers,
+            roster: Arc::clone(roster),
+            absent: Absent::default(),
             next_sample: born,
         });
         self.start_broadcast(key, attempt);
@@ -252,11 +281,9 @@ impl Network {
     pub(super) fn remove_stream(&mut self, key: usize) {
         let listening = self.streams[key].listening.take();
         self.cancel(listening);
+        self.streams[key].roster.close();
         self.close_all_of(Owner::Stream(key));
-        self.streams
-            .remove(key)
-            .subscribers
-            .store(0, Ordering::Release);
+        self.streams.remove(key);
     }
 
     pub(super) fn admit_subscriber(
@@ -265,10 +292,10 @@ impl Network {
         key: usize,
         hello: Hello,
     ) -> Result<Answer, Answer> {
-        let now = Instant::now();
-        self.set_timer(now);
+        self.set_timer(Instant::now());
         let (stream, connection) = (&mut self.streams[stream], &mut self.connections[key]);
         let Purpose::Subscribe {
+            id,
             patterns,
             age,
             resume,
@@ -279,15 +306,18 @@ impl Network {
         let peer = connection.peer(Role::Subscriber, None);
         stream.site.screen(&peer, &hello)?;
         let head = stream.log.head().sequence;
-        let in_grace =
-            stream.grace_until.is_some_and(|until| now < until) && stream.log.tail().position == 0;
-        let next = match resume {
-            Some((id, next)) if *id == stream.id.0 && !is_before(head, *next) => *next,
-            _ if in_grace || *age > now - stream.born => 0,
-            _ => head,
-        };
-        let cursor = Cursor::new(&stream.log, next, Filter::new(patterns));
+        let resume = resume.filter(|(_, next)| !is_before(head, *next));
+        let start = (stream.roster).start(*age, resume, stream.log.tail().position == 0);
+        let old = stream.roster.key_of(*id).map(|old| old as usize);
+        let is_old = |each: &&Subscription| Some(each.connection) == old;
+        let present = old.and_then(|_| Some(&stream.subscriptions.iter().find(is_old)?.cursor));
+        stream.absent.advance(&stream.log, &stream.topics);
+        let wish = (start, Filter::new(patterns));
+        let (next, cursor) = stream.absent.admit(*id, wish, present, &stream.log);
+        let owed = cursor.next_wanted(next);
+        (stream.roster).admit(key as u64, *id, peer.clone(), [owed, cursor.at().sequence]);
         stream.subscriptions.push(Subscription {
+            id: *id,
             connection: key,
             link: connection.link,
             cursor,
@@ -297,16 +327,13 @@ impl Network {
         });
         stream.lone_below = 0;
         stream.log.note_join();
-        stream
-            .subscribers
-            .store(stream.subscriptions.len(), Ordering::Release);
         (connection.phase, connection.deadline) = (Phase::Subscribed, None);
-        let (name, row) = (stream.id.to_string(), connection.row.clone());
+        let (name, row) = (stream.roster.name(), connection.row.clone());
         connection.presence = Some(Presence::new(&stream.site, &name, peer, row));
-        Ok(Answer::Stream {
-            id: stream.id.0,
-            next,
-        })
+        let about = stream.roster.about;
+        // The subscriber has found its last connection broken before we have.
+        old.into_iter().for_each(|old| self.close(old, None));
+        Ok(Answer::Stream { about, next })
     }
 
     /// Lets messages flow to a subscriber, if that is what this connection is and our greeting

@@ -1,45 +1,22 @@
 //! The application's end of a subscription on a network.
 
-use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use verbus_proto::handshake::{Answer, Purpose};
-use verbus_proto::inbound::{Delivery, Inbound};
+use verbus_proto::handshake::Purpose;
+use verbus_proto::inbound::Delivery;
 use verbus_proto::record::{HEADER_LEN, Header};
-use verbus_proto::topic::Filter;
+use verbus_proto::stream::Origin;
 
-use super::dial::Welcome;
-use super::frames::Frames;
+use super::source::LinkSource;
 use crate::address::Address;
-use crate::counters::Row;
-use crate::error::{Error, Result, protocol};
-use crate::events::StreamId;
-use crate::fabric::{DIRECT_LEN, Direct, Door};
-use crate::reactor::{Reactor, Ready};
-use crate::reception::Reception;
-
-/// Streams of a group that are remembered after their links have gone.
-const PARTED_MAX: usize = 1024;
-
-/// A stream. It outlives its connection, since it may come back.
-struct Heard {
-    id: StreamId,
-    inbound: Inbound,
-    has_ended: bool,
-}
-
-/// A stream and the connection that it is read from.
-struct Reading {
-    heard: Heard,
-    frames: Frames,
-    row: Row,
-    progress: Arc<AtomicU64>,
-    /// It goes with the reading, which alone closes the link.
-    direct: Option<Direct>,
-}
+use crate::error::Result;
+use crate::events::random_id;
+use crate::fabric::{DIRECT_LEN, Door};
+use crate::reactor::Reactor;
+use crate::subscriber::Merged;
 
 /// A copy of a short message, which lets its receive go back before the application sees it.
 #[repr(align(16))]
@@ -61,18 +38,11 @@ impl Short {
 }
 
 pub(crate) struct NetSubscriber {
+    pub merged: Merged<LinkSource>,
     reactor: Rc<Reactor>,
     dial: usize,
-    filter: Arc<Filter>,
-    is_group: bool,
-    readings: Vec<Reading>,
-    /// The one that was read last.
-    turn: usize,
-    /// Newest first.
-    parted: VecDeque<Heard>,
-    reception: Reception,
     /// During this epoch of the network, the next frame is still in its link's queue. Set only
-    /// while there is one reading, which has a [`Direct`].
+    /// while the subscription is direct, and its source has a [`Direct`](crate::fabric::Direct).
     direct_during: Option<u64>,
     lacks_driver: bool,
     short: Short,
@@ -83,30 +53,22 @@ impl NetSubscriber {
         reactor: &Rc<Reactor>,
         address: &Address,
         patterns: Vec<String>,
-        reception: Reception,
+        merged: Merged<LinkSource>,
     ) -> Result<Self> {
-        let (filter, listed) = (Arc::new(Filter::new(&patterns)), &reception.listed);
         let purpose = Purpose::Subscribe {
+            id: random_id(),
             patterns,
             age: Duration::ZERO,
             resume: None,
         };
-        let dial = reactor.network().open_dial(
-            &listed.site,
-            address,
-            Door::Stream,
-            &listed.name,
-            purpose,
-        )?;
+        let (site, name, mut network) =
+            (&merged.listed.site, &merged.listed.name, reactor.network());
+        let dial = network.open_dial(site, address, Door::Stream, name, purpose)?;
+        network.dials[dial].filter = Arc::clone(&merged.filter);
         Ok(Self {
+            merged,
             reactor: Rc::clone(reactor),
             dial,
-            filter,
-            is_group: address.scheme.is_group(),
-            readings: Vec::new(),
-            turn: 0,
-            parted: VecDeque::new(),
-            reception,
             direct_during: None,
             lacks_driver: !address.options.driver,
             short: Short([0; DIRECT_LEN - HEADER_LEN]),
@@ -114,11 +76,7 @@ impl NetSubscriber {
     }
 
     #[inline(always)]
-    pub fn poll(
-        &mut self,
-        limit: usize,
-        deliver: &mut impl FnMut(StreamId, Delivery<'_>),
-    ) -> usize {
+    pub fn poll(&mut self, limit: usize, deliver: &mut impl FnMut(&Origin, Delivery<'_>)) -> usize {
         let mut has_turned = false;
         if let Some(epoch) = self.direct_during
             && limit > 0
@@ -135,21 +93,22 @@ impl NetSubscriber {
         &mut self,
         epoch: u64,
         has_turned: &mut bool,
-        deliver: &mut impl FnMut(StreamId, Delivery<'_>),
+        deliver: &mut impl FnMut(&Origin, Delivery<'_>),
     ) -> bool {
         let Some(mut network) = self.reactor.try_network().filter(|it| it.epoch() == epoch) else {
             return false;
         };
         // SAFETY: `direct_during` vouches for it.
-        let Reading {
-            heard: Heard { id, inbound, .. },
+        let (source, inbound, origin) =
+            unsafe { self.merged.subscription.first().unwrap_unchecked() };
+        let LinkSource {
             direct,
-            row,
+            tally,
             progress,
             ..
-        } = unsafe { self.readings.get_unchecked_mut(0) };
+        } = source;
         let short = &mut self.short;
-        // SAFETY: as above. The reading has not closed its link, and we are inside the network.
+        // SAFETY: as above. The source has not closed its link, and we are inside the network.
         let received = unsafe {
             direct.as_mut().unwrap_unchecked().receive(
                 #[inline(always)]
@@ -158,7 +117,7 @@ impl NetSubscriber {
                     let header = Header(u64::from_le_bytes(*header));
                     let (topic, sequence, len) = { inbound }.take_lone(header, len)?;
                     progress.store(sequence.wrapping_add(1), Ordering::Relaxed);
-                    row.count_received(1, len);
+                    tally.row.count_received(1, len);
                     Some((topic, sequence, { short }.fill(body, len)))
                 },
             )
@@ -174,7 +133,7 @@ impl NetSubscriber {
             sequence,
             bytes,
         };
-        deliver(*id, message);
+        deliver(origin, message);
         if is_turn_due | self.lacks_driver {
             self.turn_after_direct(is_turn_due);
         }
@@ -187,9 +146,11 @@ impl NetSubscriber {
         self.prepare_direct();
     }
 
+    #[inline]
     fn prepare_direct(&mut self) {
-        self.direct_during = match &self.readings[..] {
-            [only] if only.direct.is_some() && only.heard.inbound.takes_lone() => {
+        let subscription = &mut self.merged.subscription;
+        self.direct_during = match (subscription.is_direct(), subscription.first()) {
+            (true, Some((only, inbound, _))) if only.direct.is_some() && inbound.takes_lone() => {
                 only.frames.dry_during()
             }
             _ => None,
@@ -201,189 +162,46 @@ impl NetSubscriber {
         &mut self,
         limit: usize,
         has_turned: bool,
-        deliver: &mut impl FnMut(StreamId, Delivery<'_>),
+        deliver: &mut impl FnMut(&Origin, Delivery<'_>),
     ) -> usize {
         self.direct_during = None;
-        if !has_turned {
-            let has_frames = self.readings.iter().any(|each| each.frames.is_ready());
-            match has_frames {
-                true => self.reactor.network().turn_occasionally(),
-                false => _ = self.reactor.network().turn(),
-            }
+        let has_frames = !has_turned && self.merged.subscription.is_ready();
+        let mut network = self.reactor.network();
+        match (has_turned, has_frames) {
+            (true, _) => {}
+            (_, true) => network.turn_occasionally(),
+            _ => _ = network.turn(),
         }
-        if self.may_adopt() {
+        let has_arrivals = !network.dials[self.dial].arrivals.is_empty();
+        drop(network);
+        if has_arrivals {
             self.adopt();
         }
-        let mut items = 0;
-        for _ in 0..self.readings.len() {
-            self.turn = if self.turn + 1 < self.readings.len() {
-                self.turn + 1
-            } else {
-                0
-            };
-            let (read, failure) =
-                self.readings[self.turn].poll(limit - items, &mut self.reception, deliver);
-            items += read;
-            if let Some(cause) = failure {
-                return items + self.finish(cause, deliver);
-            } else if items == limit {
-                break;
-            }
-        }
+        let items = self.merged.poll(limit, deliver);
         self.prepare_direct();
         items
     }
 
-    /// Only a group has several publishers at once.
     #[inline]
-    fn may_adopt(&self) -> bool {
-        (self.is_group || self.readings.is_empty())
-            && !self.reactor.network().dials[self.dial].welcomes.is_empty()
+    pub fn has_arrivals(&self) -> bool {
+        !self.reactor.network().dials[self.dial].arrivals.is_empty()
     }
 
-    /// Takes new connections, but not before those of departed publishers have been read to their
-    /// end: a restarted publisher's messages must not mix with its predecessor's.
     #[cold]
     fn adopt(&mut self) {
-        while self.may_adopt() && !self.readings.iter().any(Reading::is_down) {
-            let welcome = self.reactor.network().dials[self.dial].welcomes.pop_front();
-            let Some(Welcome {
-                connection,
-                answer: Answer::Stream { id, next },
-                progress,
-            }) = welcome
-            else {
+        let site = Arc::clone(&self.merged.listed.site);
+        while self.merged.subscription.takes_sources() {
+            let Some(arrival) = self.reactor.network().next_session(self.dial) else {
                 return;
             };
-            let id = StreamId(id);
-            self.reception.joined(id);
-            let known = self.parted.iter().position(|heard| heard.id == id);
-            let heard = match known.and_then(|index| self.parted.remove(index)) {
-                Some(mut heard) => {
-                    heard.inbound.resume(next);
-                    heard
-                }
-                None => {
-                    let inbound =
-                        Inbound::new(Arc::clone(&self.filter), next, self.reception.len_max());
-                    Heard {
-                        id,
-                        inbound,
-                        has_ended: false,
-                    }
-                }
-            };
-            let frames = Frames::new(&self.reactor, connection);
-            self.readings.push(Reading {
-                heard,
-                row: frames.row(),
-                direct: frames.direct(),
-                frames,
-                progress,
-            });
+            let open = |connection| LinkSource::new(&self.reactor, &site, connection);
+            self.merged.adopt(arrival, open);
         }
-    }
-
-    /// Ends the reading whose turn it is, and returns how many items that made.
-    #[cold]
-    fn finish(&mut self, cause: Error, deliver: &mut impl FnMut(StreamId, Delivery<'_>)) -> usize {
-        let reading = self.readings.remove(self.turn);
-        let successor = self.reactor.network().connections[reading.frames.connection].successor;
-        let (id, has_ended) = (reading.heard.id, reading.heard.has_ended);
-        let row = reading.row.clone();
-        // Only the last stream at a unicast address can come back.
-        self.parted
-            .truncate(if self.is_group { PARTED_MAX - 1 } else { 0 });
-        self.parted
-            .push_front(reading.hang_up((!has_ended).then_some(cause)));
-        if !has_ended {
-            deliver(id, self.reception.note(&row, id, Delivery::Interrupted));
-        }
-        let is_read = |id: &StreamId| self.readings.iter().any(|reading| reading.heard.id == *id);
-        if let Some(successor) = successor.filter(is_read) {
-            self.reception.joined(successor);
-        }
-        usize::from(!has_ended)
-    }
-}
-
-impl Reading {
-    /// Returns how many items it delivered, and why there will be no more if that is so.
-    #[inline]
-    fn poll(
-        &mut self,
-        limit: usize,
-        reception: &mut Reception,
-        deliver: &mut impl FnMut(StreamId, Delivery<'_>),
-    ) -> (usize, Option<Error>) {
-        let Self {
-            heard,
-            frames,
-            row,
-            progress,
-            ..
-        } = self;
-        let (mut items, mut messages, mut bytes_read, mut failure) = (0, 0, 0, None);
-        while items < limit {
-            let taken = match frames.next() {
-                Ok(Some(record)) => heard.inbound.take(record).map_err(protocol),
-                Ok(None) => break,
-                Err(cause) => Err(cause),
-            };
-            match taken {
-                Ok(Some(message @ Delivery::Message { bytes, .. })) => {
-                    (messages, bytes_read) = (messages + 1, bytes_read + bytes.len());
-                    deliver(heard.id, message);
-                }
-                Ok(Some(Delivery::End)) if std::mem::replace(&mut heard.has_ended, true) => {
-                    continue;
-                }
-                Ok(Some(other)) => deliver(heard.id, reception.note(row, heard.id, other)),
-                Ok(None) => continue,
-                Err(cause) => {
-                    failure = Some(cause);
-                    break;
-                }
-            }
-            items += 1;
-        }
-        frames.pause();
-        progress.store(heard.inbound.delivered_until(), Ordering::Relaxed);
-        row.count_received(messages, bytes_read);
-        (items, failure)
-    }
-
-    fn is_down(&self) -> bool {
-        self.frames.reactor.network().connections[self.frames.connection]
-            .down
-            .is_some()
-    }
-
-    fn hang_up(mut self, cause: Option<Error>) -> Heard {
-        self.frames.finish(cause);
-        self.frames
-            .reactor
-            .network()
-            .close(self.frames.connection, None);
-        self.heard.inbound.rest();
-        self.heard
-    }
-}
-
-impl Ready for NetSubscriber {
-    fn is_ready(&self) -> bool {
-        self.readings
-            .iter()
-            .any(|reading| reading.frames.is_ready())
-            || self.may_adopt()
     }
 }
 
 impl Drop for NetSubscriber {
     fn drop(&mut self) {
-        self.readings
-            .drain(..)
-            .for_each(|reading| drop(reading.hang_up(None)));
         self.reactor.network().remove_dial(self.dial);
     }
 }

@@ -42,10 +42,10 @@ pub(crate) struct Listener {
 }
 
 impl Listener {
-    /// Listens under a new name that starts with `prefix`, and clears away the dead.
-    pub fn open(directory: &Arc<Rendezvous>, prefix: &str) -> Result<Self> {
+    /// Listens under the name that `prefix` and a random `id` make, and clears away the dead.
+    pub fn open(directory: &Arc<Rendezvous>, prefix: &str, id: u64) -> Result<Self> {
         directory.sweep();
-        Self::open_as(directory, &format!("{prefix}{:016x}", random_id()))
+        Self::open_as(directory, &format!("{prefix}{id:016x}"))
     }
 
     /// Listens under `name`.

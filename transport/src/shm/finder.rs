@@ -1,6 +1,6 @@
 //! The dialling side of a meeting, on the control thread.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -40,10 +40,21 @@ pub(super) trait Visitor: Send + 'static {
     fn welcomed(
         &mut self,
         asked: Self::Asked,
+        connection: &Connection,
         peer: Peer,
         answer: Answer,
         files: Vec<OwnedFd>,
     ) -> Result<Self::Stay>;
+
+    /// Hears that a host has hung up after its welcome.
+    fn parted(&mut self, _stay: Self::Stay) {}
+
+    /// Hears that the host called `name` has gone, and that we could never get in for a reason
+    /// other than its refusal.
+    fn missed(&mut self, _name: &str) {}
+
+    /// Tells a host that we are leaving on purpose.
+    fn leave(_connection: &Connection) {}
 
     /// Hears that a visit failed.
     fn failed(&mut self, _cause: &Error) {}
@@ -82,6 +93,7 @@ pub(super) fn find<V: Visitor>(
         prefix: prefix.clone(),
         visitor,
         visits: BTreeMap::new(),
+        failed: BTreeSet::new(),
         failure: None,
     };
     let watch = Arc::clone(&finder.watch);
@@ -104,6 +116,8 @@ struct Finder<V: Visitor> {
     prefix: String,
     visitor: V,
     visits: BTreeMap<String, Visit<V>>,
+    /// The hosts that we have failed to get in to, through no refusal of theirs.
+    failed: BTreeSet<String>,
     failure: Option<Error>,
 }
 
@@ -112,8 +126,12 @@ impl<V: Visitor> Finder<V> {
     fn advance(&mut self, visit: Visit<V>, now: Instant) -> Result<Option<Visit<V>>> {
         let (connection, asked) = match visit {
             Visit::Asked(connection, asked) => (connection, asked),
-            Visit::Staying(ref connection, ref _stay) => {
-                return Ok(matches!(connection.receive(), Ok(Input::Nothing)).then_some(visit));
+            Visit::Staying(connection, stay) => {
+                if matches!(connection.receive(), Ok(Input::Nothing)) {
+                    return Ok(Some(Visit::Staying(connection, stay)));
+                }
+                self.visitor.parted(stay);
+                return Ok(None);
             }
             Visit::RetryAt(time) | Visit::Barred(_, time) => {
                 return Ok((now < time).then_some(visit));
@@ -133,6 +151,7 @@ impl<V: Visitor> Finder<V> {
                 let (remote, local) = (connection.peer_label(), label(std::process::id()));
                 let stay = self.visitor.welcomed(
                     asked,
+                    &connection,
                     Peer {
                         role: V::HOST,
                         remote,
@@ -183,6 +202,13 @@ impl<V: Visitor> Finder<V> {
     }
 
     fn record(&mut self, name: String, outcome: Result<Option<Visit<V>>>, now: Instant) {
+        match &outcome {
+            Err(cause) if matches!(cause.kind(), ErrorKind::Exhausted | ErrorKind::Io) => {
+                self.failed.insert(name.clone());
+            }
+            Ok(Some(Visit::Staying(..))) => _ = self.failed.remove(&name),
+            _ => {}
+        }
         let visit = outcome.unwrap_or_else(|cause| {
             self.fail(cause);
             Some(Visit::RetryAt(now + RETRY_PAUSE))
@@ -194,6 +220,16 @@ impl<V: Visitor> Finder<V> {
         let cause = cause.at(&self.site.address);
         self.visitor.failed(&cause);
         self.site.warn_once(&mut self.failure, cause);
+    }
+}
+
+impl<V: Visitor> Drop for Finder<V> {
+    fn drop(&mut self) {
+        for visit in self.visits.values() {
+            if let Visit::Staying(connection, _) = visit {
+                V::leave(connection);
+            }
+        }
     }
 }
 
@@ -212,6 +248,11 @@ impl<V: Visitor> Task for Finder<V> {
             Err(cause) => self.fail(cause),
         }
         let is_watched = self.watch.add(self.directory.path());
+        let is_gone = |name: &&String| !self.directory.entry(name).exists();
+        for name in Vec::from_iter(self.failed.iter().filter(is_gone).cloned()) {
+            self.failed.remove(&name);
+            self.visitor.missed(&name);
+        }
         for name in self.directory.list(&self.prefix) {
             if !self.visits.contains_key(&name) {
                 let outcome = self.begin(&name, turn);

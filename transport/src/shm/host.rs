@@ -18,6 +18,9 @@ use crate::site::{LAG_PERIOD, Site, too_many_peers};
 const PATIENCE: Duration = Duration::from_secs(10);
 const STRANGERS_MAX: usize = 256;
 
+/// A guest that has sent this many messages at once is sent away.
+const MESSAGES_MAX: usize = 16;
+
 /// A publisher or a server, as its guests meet it.
 pub(super) trait Host: Send + 'static {
     /// What the guests are.
@@ -34,6 +37,11 @@ pub(super) trait Host: Send + 'static {
         hello: Hello,
         files: Vec<OwnedFd>,
     ) -> Result<Self::Guest, Answer>;
+
+    /// Takes what a guest sends after its welcome, and returns whether it may stay.
+    fn hear(&mut self, _guest: &mut Self::Guest, _bytes: &[u8]) -> bool {
+        false
+    }
 
     /// Runs for each guest every [`LAG_PERIOD`].
     fn sample(&mut self, _: &mut Self::Guest) {}
@@ -70,11 +78,11 @@ pub(super) struct Hosting<H: Host> {
 }
 
 impl<H: Host> Hosting<H> {
-    /// Listens under a new name that starts with `prefix`.
-    pub fn open(site: &Arc<Site>, prefix: String, host: H) -> Result<Self, Error> {
+    /// Listens under the name that `prefix` and a random `id` make.
+    pub fn open(site: &Arc<Site>, prefix: String, id: u64, host: H) -> Result<Self, Error> {
         let failed = |cause| Error::io("make an epoll instance", cause);
         Ok(Self {
-            listener: Listener::open(&Arc::new(site.rendezvous()?), &prefix)?,
+            listener: Listener::open(&Arc::new(site.rendezvous()?), &prefix, id)?,
             lobby: Lobby::new(STRANGERS_MAX, PATIENCE).map_err(failed)?,
             guests: Watched::new().map_err(failed)?,
             spare: Spare::new(),
@@ -187,7 +195,13 @@ impl<H: Host> Task for Hosting<H> {
         turn.keep_watching(sources, &mut self.is_watched);
         // Departures first: they free the places that arrivals need.
         for key in self.guests.stirred() {
-            if !matches!(self.guests.all[key].0.receive(), Ok(Input::Nothing)) {
+            let (connection, guest) = &mut self.guests.all[key];
+            let stays = (0..MESSAGES_MAX).find_map(|_| match connection.receive() {
+                Ok(Input::Nothing) => Some(true),
+                Ok(Input::Greeting(bytes, _)) if self.host.hear(guest, &bytes) => None,
+                _ => Some(false),
+            });
+            if stays != Some(true) {
                 self.guests.remove(key);
             }
         }

@@ -10,6 +10,7 @@ mod pipe;
 mod publisher;
 mod ring_end;
 mod slip;
+mod source;
 mod subscriber;
 mod watch;
 

@@ -283,7 +283,8 @@ impl ShmAcceptor {
             service_prefix(site, service),
             site.address.options.lane
         );
-        let hosting = Hosting::open(site, prefix, host).map_err(|cause| cause.at(&site.address))?;
+        let hosting = Hosting::open(site, prefix, crate::events::random_id(), host)
+            .map_err(|cause| cause.at(&site.address))?;
         if hosting.has_rival() {
             return Err(service_taken(&site.address, service));
         }
@@ -428,6 +429,7 @@ impl Visitor for Calling {
     fn welcomed(
         &mut self,
         writer: Writer,
+        _: &Connection,
         peer: Peer,
         answer: Answer,
         mut files: Vec<OwnedFd>,

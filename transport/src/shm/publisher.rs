@@ -1,26 +1,28 @@
-//! A stream in shared memory: the ring's writer, and the roster of who reads it.
+//! A stream in shared memory: the ring's writer, and the seating of who reads it.
 
 use std::cell::Cell;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
 use verbus_mempool::ring::{
-    Claim, Express, Geometry, Memory, READERS_MAX, TOPIC_TABLE_LEN_MAX, Writer,
+    Claim, Express, Geometry, Memory, READERS_MAX, TOPIC_TABLE_LEN_MAX, TopicTable, Writer,
 };
 use verbus_proto::cursor::{bind_footprint, write_bind};
 use verbus_proto::handshake::{Answer, Hello, Purpose};
 use verbus_proto::record::Kind;
-use verbus_proto::topic::{Topic, Topics};
+use verbus_proto::stream::{Control, NOTICE_LEN_MAX, Start};
+use verbus_proto::topic::{Bound, Topic, Topics};
 
 use super::host::{Host, Hosting, apology};
 use crate::address::Slow;
 use crate::control::TaskHandle;
 use crate::counters::{Counter, Row};
 use crate::error::{Error, Result};
-use crate::events::{Peer, Role, StreamId};
+use crate::events::{Peer, Role};
 use crate::rendezvous::Connection;
+use crate::roster::Roster;
 use crate::runtime::{Runtime, lock};
 use crate::site::{Presence, Site};
 use crate::wakeup::Wakeup;
@@ -46,26 +48,22 @@ struct Members {
 
 /// The control thread changes it, and the writer copies it when it sees `has_changed`. A table
 /// rather than a queue, so that it stays small however long the writer is idle.
-struct Roster {
+struct Seating {
     has_changed: AtomicBool,
     members: Mutex<Members>,
-    count: Arc<AtomicUsize>,
 }
 
-impl Roster {
+impl Seating {
     fn set(&self, members: &mut Members, slot: usize, member: Option<Member>) {
         members.slots[slot] = member;
         self.has_changed.store(true, Ordering::Relaxed);
-        // Release: whoever counts a subscriber also sees that the roster has changed.
-        self.count
-            .store(members.slots.iter().flatten().count(), Ordering::Release);
     }
 }
 
 /// The short way to send small messages, which needs no access to its [`ShmPublisher`].
 pub(crate) struct ShmExpress {
     express: Express,
-    roster: Arc<Roster>,
+    seating: Arc<Seating>,
     row: Row,
     /// The row's count of messages when it was opened. The express keeps none of its own.
     sent_before: Cell<u64>,
@@ -76,7 +74,7 @@ impl ShmExpress {
     /// it did. [`ShmExpress::has_sleepers`] comes next.
     #[inline(always)]
     pub fn send(&self, topic: u32, bytes: &[u8]) -> bool {
-        let is_sent = !self.roster.has_changed.load(Ordering::Relaxed)
+        let is_sent = !self.seating.has_changed.load(Ordering::Relaxed)
             && self.express.write(Kind::MESSAGE, topic, None, bytes);
         if is_sent {
             self.row.count_sent(bytes.len());
@@ -116,26 +114,20 @@ impl ShmExpress {
 
 pub(crate) struct ShmPublisher {
     writer: Writer,
-    roster: Arc<Roster>,
-    /// The roster as the writer last saw it. Weak, or an idle writer would keep the dead's descriptors.
+    seating: Arc<Seating>,
+    /// The seating as the writer last saw it. Weak, or an idle writer would keep the dead's descriptors.
     known: Box<[Option<Weak<Wakeup>>; READERS_MAX]>,
     topics: Topics,
+    table: TopicTable,
     task: TaskHandle,
 }
 
 impl ShmPublisher {
-    /// `row` is the stream's, and `subscribers` is kept at their number.
-    pub fn open(
-        runtime: &Runtime,
-        site: &Arc<Site>,
-        id: StreamId,
-        row: Row,
-        subscribers: Arc<AtomicUsize>,
-    ) -> Result<Self> {
-        let options = &site.address.options;
+    pub fn open(runtime: &Runtime, roster: &Arc<Roster>) -> Result<Self> {
+        let (site, options) = (&roster.site, &roster.site.address.options);
         let geometry = Geometry::new(
             options.ring,
-            options.max_message,
+            (options.max_message).max(NOTICE_LEN_MAX * usize::from(roster.about.is_relay)),
             TOPIC_TABLE_LEN_MAX,
             options.slow == Slow::Drop,
         );
@@ -144,48 +136,57 @@ impl ShmPublisher {
         // SAFETY: the memory is new, and the host below only admits readers.
         let mut writer = unsafe { Writer::new(memory.clone(), 0) };
         writer.keep_start(true);
-        let born = Instant::now();
         let members = Members {
             slots: [const { None }; READERS_MAX],
             start_is_kept: true,
-            grace_until: Some(born + options.grace),
+            grace_until: Some(roster.listens_until()),
             is_closed: false,
         };
-        let roster = Arc::new(Roster {
+        let seating = Arc::new(Seating {
             has_changed: AtomicBool::new(false),
             members: Mutex::new(members),
-            count: subscribers,
         });
         let host = StreamHost {
-            site: Arc::clone(site),
-            roster: Arc::clone(&roster),
+            roster: Arc::clone(roster),
+            seating: Arc::clone(&seating),
             memory,
             files,
-            id,
-            born,
-            row,
         };
-        let task = runtime
-            .control
-            .spawn(Hosting::open(site, socket_prefix(site), host)?);
+        let task = runtime.control.spawn(Hosting::open(
+            site,
+            socket_prefix(site),
+            roster.about.id,
+            host,
+        )?);
         Ok(Self {
             writer,
-            roster,
+            seating,
             known: Box::new([const { None }; READERS_MAX]),
             topics: Topics::default(),
+            table: TopicTable::default(),
             task,
         })
     }
 
-    pub fn bind(&mut self, topic: Topic) -> Option<u32> {
+    /// Holds a topic's id, once those in `released` are let go.
+    pub fn bind(&mut self, topic: Topic, released: impl Iterator<Item = u32>) -> Option<u32> {
+        released.for_each(|id| self.topics.release(id, self.writer.position()));
         let mut record = vec![0; bind_footprint(&topic)];
-        if !self.writer.has_topic_room(record.len()) {
-            return self.topics.id_of(&topic);
+        let is_known = self.topics.id_of(&topic).is_some();
+        if !is_known && !self.table.has_room(self.writer.memory(), record.len()) {
+            return None;
         }
-        let (id, is_new) = self.topics.bind(topic)?;
-        if is_new {
+        // An id is used again only if the ring has room to say so.
+        let has_room = !is_known && self.claim(0).is_some();
+        let kept_from = if has_room { self.writer.kept_from() } else { 0 };
+        let (id, bound) = self.topics.bind(topic, self.writer.position(), kept_from)?;
+        if bound != Bound::Known {
             write_bind(&mut record, id, &self.topics.all()[id as usize]);
-            self.writer.add_topics(&record);
+            self.table.set(self.writer.memory(), id, &record);
+        }
+        if bound == Bound::Reused {
+            self.writer.write(Kind::BIND, id, 0, |_| {});
+            self.topics.note_unused(id, self.writer.position());
         }
         Some(id)
     }
@@ -194,7 +195,7 @@ impl ShmPublisher {
     pub fn express(&self, row: Row) -> ShmExpress {
         ShmExpress {
             express: Express::new(self.writer.memory()),
-            roster: Arc::clone(&self.roster),
+            seating: Arc::clone(&self.seating),
             row,
             sent_before: Cell::new(0),
         }
@@ -202,8 +203,8 @@ impl ShmPublisher {
 
     #[inline]
     pub fn claim(&mut self, len: usize) -> Option<Claim> {
-        if self.roster.has_changed.load(Ordering::Relaxed) {
-            self.follow_roster(|_| {});
+        if self.seating.has_changed.load(Ordering::Relaxed) {
+            self.follow_seating(|_| {});
         }
         match self.writer.claim(len) {
             Some(claim) => Some(claim),
@@ -219,7 +220,7 @@ impl ShmPublisher {
             return None;
         }
         let (is_lossy, mut keeps_start) = (self.writer.memory().geometry().lossy, true);
-        self.follow_roster(|members| {
+        self.follow_seating(|members| {
             keeps_start = !is_lossy
                 && members
                     .grace_until
@@ -241,6 +242,15 @@ impl ShmPublisher {
         self.wake_sleepers();
     }
 
+    /// Sends a copy of `bytes`, or returns false for want of room.
+    pub fn send(&mut self, topic: u32, bytes: &[u8]) -> bool {
+        let fill = |body: &mut [u8]| body.copy_from_slice(bytes);
+        let is_sent = self.claim(bytes.len()).is_some()
+            && self.writer.write(Kind::MESSAGE, topic, bytes.len(), fill);
+        self.wake_sleepers();
+        is_sent
+    }
+
     pub fn send_gap(&mut self, count: u64) -> bool {
         let is_sent = self.claim(8).is_some() && self.writer.write_gap(count);
         self.wake_sleepers();
@@ -257,20 +267,20 @@ impl ShmPublisher {
     #[cold]
     fn wake_each_sleeper(&mut self) {
         let sleepers = self.writer.memory().take_sleepers();
-        // A sleeper may be newer than our copy of the roster.
-        if self.roster.has_changed.load(Ordering::Acquire) {
-            self.follow_roster(|_| {});
+        // A sleeper may be newer than our copy of the seating.
+        if self.seating.has_changed.load(Ordering::Acquire) {
+            self.follow_seating(|_| {});
         }
         sleepers
             .filter_map(|slot| self.known[slot].as_ref()?.upgrade())
             .for_each(|wakeup| wakeup.wake());
     }
 
-    /// Admits and evicts readers to match the roster, which `change` can alter at the same time.
+    /// Admits and evicts readers to match the seating, which `change` can alter at the same time.
     #[cold]
-    fn follow_roster(&mut self, change: impl FnOnce(&mut Members)) {
-        let mut members = lock(&self.roster.members);
-        self.roster.has_changed.store(false, Ordering::Relaxed);
+    fn follow_seating(&mut self, change: impl FnOnce(&mut Members)) {
+        let mut members = lock(&self.seating.members);
+        self.seating.has_changed.store(false, Ordering::Relaxed);
         change(&mut members);
         for (slot, (known, member)) in self.known.iter_mut().zip(&members.slots).enumerate() {
             match (&*known, member) {
@@ -304,17 +314,17 @@ impl ShmPublisher {
     }
 
     pub fn grace_until(&self) -> Option<Instant> {
-        let members = lock(&self.roster.members);
+        let members = lock(&self.seating.members);
         members.grace_until.filter(|_| members.start_is_kept)
     }
 
     pub fn end_grace(&mut self) {
-        lock(&self.roster.members).grace_until = None;
+        lock(&self.seating.members).grace_until = None;
     }
 
     /// There is nothing to wait for: the ring lives on in its readers.
     pub fn close(mut self, cleanly: bool) {
-        self.follow_roster(|members| members.is_closed = true);
+        self.follow_seating(|members| members.is_closed = true);
         self.writer.flush();
         if cleanly {
             self.writer.finish();
@@ -325,43 +335,40 @@ impl ShmPublisher {
 }
 
 struct StreamHost {
-    site: Arc<Site>,
     roster: Arc<Roster>,
+    seating: Arc<Seating>,
     memory: Memory,
     files: [OwnedFd; 2],
-    id: StreamId,
-    born: Instant,
-    row: Row,
 }
 
 struct Seat {
     slot: usize,
-    roster: Arc<Roster>,
+    seating: Arc<Seating>,
     presence: Presence,
-    writer: Arc<Wakeup>,
+    roster: Arc<Roster>,
+    memory: Memory,
 }
 
 impl Drop for Seat {
     fn drop(&mut self) {
-        self.roster
-            .set(&mut lock(&self.roster.members), self.slot, None);
-        self.writer.wake();
-    }
-}
-
-impl StreamHost {
-    /// The number of the next message.
-    fn head(&self) -> u64 {
-        self.row
-            .get(Counter::MessagesSent)
-            .wrapping_add(self.row.get(Counter::Lost))
+        let key = self.slot as u64;
+        if self.roster.progress_of(key).is_some() {
+            let next = self.memory.reader_sequence(self.slot);
+            // One that the writer has yet to admit would have started at the next message.
+            let next = next.unwrap_or(self.roster.head());
+            self.roster.hear(key, Control::Progress(next));
+        }
+        self.roster.remove(key);
+        self.seating
+            .set(&mut lock(&self.seating.members), self.slot, None);
+        self.roster.site.wakeup.wake();
     }
 }
 
 impl Drop for StreamHost {
     /// Subscribers may be reading for a long time yet, and measure their lag against this.
     fn drop(&mut self) {
-        self.memory.note_head(self.head());
+        self.memory.note_head(self.roster.head());
     }
 }
 
@@ -376,63 +383,61 @@ impl Host for StreamHost {
         hello: Hello,
         files: Vec<OwnedFd>,
     ) -> Result<Seat, Answer> {
-        let (Purpose::Subscribe { age, .. }, Some(wakeup)) =
+        let (Purpose::Subscribe { id, age, .. }, Some(wakeup)) =
             (hello.purpose, files.into_iter().next())
         else {
             return Err(Answer::Absent("this is a publisher".into()));
         };
         let wakeup =
             Arc::new(Wakeup::from_peer(wakeup).map_err(|cause| apology("use the eventfd", cause))?);
-        let (now, mut members) = (Instant::now(), lock(&self.roster.members));
+        let (roster, mut members) = (&self.roster, lock(&self.seating.members));
         if members.is_closed {
             return Err(Answer::Absent("the publisher is closing".into()));
         }
         let slot = members.slots.iter().position(Option::is_none).ok_or_else(|| {
             Answer::Refused(format!("the publisher has its limit of {READERS_MAX} subscribers; bridge to a second name"))
         })?;
-        let is_owed_all = age > now - self.born;
-        let from_start = members.start_is_kept
-            && (is_owed_all || members.grace_until.is_some_and(|until| now < until));
-        self.memory.reset_reader(slot);
+        let is_owed_all = roster.start(age, None, members.start_is_kept) == Start::First;
+        let from_start = is_owed_all && members.start_is_kept;
+        let cursor = (self.memory.seat_reader(slot)).map_err(|it| apology("make a cursor", it))?;
         if from_start {
-            // SAFETY: `start_is_kept` holds until the writer has read the roster under this lock.
+            // SAFETY: `start_is_kept` holds until the writer has read the seating under this lock.
             unsafe { self.memory.admit_at_start(slot, 0) };
         }
-        // Sent before the subscriber counts, so that a publisher may then exit at once.
         let answer = Answer::Ring {
-            id: self.id.0,
+            about: roster.about,
             slot: slot as u8,
             is_owed_all,
         };
-        let files = [
-            self.files[0].as_fd(),
-            self.files[1].as_fd(),
-            self.site.wakeup.as_fd(),
-        ];
+        let [data, control] = self.files.each_ref().map(AsFd::as_fd);
+        let files = [data, control, roster.site.wakeup.as_fd(), cursor.as_fd()];
         connection
             .send(&answer.encode(), &files)
             .map_err(|cause| apology("send the ring", cause))?;
-        self.roster
+        self.seating
             .set(&mut members, slot, Some(Member { wakeup, from_start }));
         drop(members);
-        let presence = Presence::new(
-            &self.site,
-            &self.id.to_string(),
-            peer,
-            self.site.counters.row(),
-        );
+        roster.admit(slot as u64, id, peer.clone(), [0; 2]);
+        let row = roster.site.counters.row();
         Ok(Seat {
             slot,
-            roster: Arc::clone(&self.roster),
-            presence,
-            writer: Arc::clone(&self.site.wakeup),
+            seating: Arc::clone(&self.seating),
+            presence: Presence::new(&roster.site, &roster.name(), peer, row),
+            roster: Arc::clone(roster),
+            memory: self.memory.clone(),
         })
     }
 
+    fn hear(&mut self, seat: &mut Seat, bytes: &[u8]) -> bool {
+        Control::all_in(bytes).for_each(|control| self.roster.hear(seat.slot as u64, control));
+        true
+    }
+
     fn sample(&mut self, seat: &mut Seat) {
-        self.memory.note_head(self.head());
+        let head = self.roster.head();
+        self.memory.note_head(head);
         if let Some(next) = self.memory.reader_sequence(seat.slot) {
-            seat.presence.sample_lag(next, self.head());
+            seat.presence.sample_lag(next, head);
         }
     }
 }

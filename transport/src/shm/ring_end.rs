@@ -43,6 +43,11 @@ impl Gone {
         self.0.load(Ordering::Acquire)
     }
 
+    /// Whether both are about one peer.
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     pub fn error() -> Error {
         Error::new(
             ErrorKind::PeerLost,

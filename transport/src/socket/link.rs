@@ -31,7 +31,8 @@ pub(super) struct Link {
     /// It is in the fabric's queue of links to read, or in its list of those that drain.
     pub is_queued: bool,
     pub is_draining: bool,
-    /// The peer has said that it sends no more, which a read must get to.
+    /// The peer has said that it sends no more. What the kernel has left is read regardless, so
+    /// that a reader who is behind still dials its successor in time.
     pub is_half_closed: bool,
     pub is_down: bool,
     /// Reset or timed out. What the kernel has left is read regardless, to get to the cause.
@@ -105,7 +106,8 @@ impl Link {
 
     #[inline]
     pub fn may_receive(&self) -> bool {
-        !self.is_down && (self.frames_lent < FRAMES_LENT_MAX || self.is_broken)
+        !self.is_down
+            && (self.frames_lent < FRAMES_LENT_MAX || self.is_broken || self.is_half_closed)
     }
 
     /// Reads once, and returns the whole records that this completes. `spare` has two buffers.

@@ -152,7 +152,7 @@ fn propose_to_group(
 ) -> Result<Met> {
     let outbound = Outbound::open(address, None)?;
     let mut plans = outbound.node.typed_publisher(PLAN_NAME, PLAN)?;
-    session.wait_for_subscribers(&plans, 1)?;
+    session.wait_for_subscribers(&*plans, 1)?;
     limit_patience(session, plan);
     let sent = plans.send_timeout(&plan, session.timeout);
     sent.map_err(|cause| cannot_start(session, cause))?;
@@ -232,7 +232,7 @@ fn await_group(session: &mut Session, address: &str) -> Result<(Plan, Subscriber
     let plan = next_on(session, &mut inbound, PLAN_NAME, |plan| plan.decode(PLAN))?;
     limit_patience(session, checked(session, plan)?);
     let mut seats = session.node.typed_publisher(SEAT_TOPIC, SEAT)?;
-    session.wait_for_subscribers(&seats, plan.peers)?;
+    session.wait_for_subscribers(&*seats, plan.peers)?;
     let sent = seats.send_timeout(&Seat::here(), session.timeout);
     sent.map_err(|cause| cannot_start(session, cause))?;
     for _ in 0..plan.peers {

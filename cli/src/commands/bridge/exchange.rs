@@ -36,7 +36,8 @@ pub fn run(args: &Args, address: Address, pattern: Pattern, to: &Session) -> Out
     let outcome = waited.and_then(|()| receive(args, &mut receiver, &mut sink, &mut counts));
     let flushed = receiver.flush(&mut sink, &mut counts);
     let flushed = flushed.map_err(|cause| sink.relay.explain(&args.from, &cause));
-    let outcome = conclude(args, &mut sink.relay, outcome.and(flushed));
+    let outcome = outcome.and(flushed).and_then(|()| crate::stop::check());
+    let outcome = conclude(args, sink.relay.end(outcome), sink.relay.lost);
     notice!("bridged {}", sink.relay.summary(start.elapsed(), &counts));
     outcome
 }

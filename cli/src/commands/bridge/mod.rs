@@ -4,18 +4,18 @@ mod exchange;
 
 use std::time::Duration;
 
-use verbus::{Gap, Message, Pattern, Subscriber};
+use verbus::{Item, Pattern, Relay, Subscriber};
 
 use crate::flags::Common;
 use crate::notice::{Progress, notice};
 use crate::publishing::Audience;
 use crate::receiving::{Sink, Subscription, Until};
-use crate::relay::{Relay, source_failure};
+use crate::relay::source_failure;
 use crate::session::Session;
 use crate::status::{Done, Failure, Outcome, Result};
 use crate::stop;
 
-/// Republish one address, or a live MoldUDP64 feed, on another: topics, order and gaps included
+/// Republish one address, or a live MoldUDP64 feed, on another: with its streams, positions and gaps
 #[derive(clap::Args)]
 #[command(after_help = "Options of moldudp64://GROUP:PORT:
   iface=NAME_OR_IP              Where to join the group
@@ -38,7 +38,7 @@ pub struct Args {
     #[arg(default_value = ">")]
     pattern: String,
 
-    /// Stop, and end the stream, when the publisher or the exchange ends its own
+    /// Stop when every publisher is done, or the exchange ends its session
     #[arg(long)]
     until_end: bool,
 
@@ -70,11 +70,13 @@ fn republish(args: &Args, to: &Session) -> Outcome {
     let from = Session::open(&args.common, &args.from)?;
     if from.node.address() == to.node.address() {
         return Err(Failure::usage(format!(
-            "{}: FROM and TO are the same, so each message would go round for ever",
+            "{}: FROM and TO are the same, so there is nothing to bridge",
             to.node.address()
         )));
     }
-    let mut relay = Relay::open(to)?;
+    let relay = to.node.relay()?;
+    let mut bridge = Bridge { relay, to };
+    to.announce();
     let mut subscription = Subscription::new(
         &from,
         Until {
@@ -83,42 +85,51 @@ fn republish(args: &Args, to: &Session) -> Outcome {
         },
     );
     // Subscribing only now passes the wait on to a publisher that has a `--wait-for` of its own.
-    let outcome = relay
-        .wait_for_subscribers(args.audience.wait_for)
+    let outcome = to
+        .wait_for_subscribers(&bridge.relay, args.audience.wait_for)
         .and_then(|()| {
             let mut subscriber = from.node.subscriber(&args.pattern)?;
-            subscription.run(&mut subscriber, &mut relay, Progress::new(None))
+            subscription.run(&mut subscriber, &mut bridge, Progress::new(None))
         });
-    let outcome = conclude(args, &mut relay, outcome.map(drop));
+    let ended = to.end_stream(outcome.and_then(|_| stop::check()));
+    let outcome = conclude(args, ended, subscription.lost);
     notice!("bridged {}", subscription.summary());
     outcome
 }
 
-/// Ends the stream only if the source's has ended. Ctrl-C is a failure only if that was awaited.
-fn conclude(args: &Args, relay: &mut Relay<'_>, bridging: Result<()>) -> Outcome {
-    match relay.end(bridging.and_then(|()| stop::check())) {
+/// Ctrl-C is a failure only if the end was awaited.
+fn conclude(args: &Args, ended: Result<()>, lost: u64) -> Outcome {
+    match ended {
         Err(Failure::Stopped) if !args.until_end => Ok(()),
         outcome => outcome,
     }
-    .map(|()| Done::with_lost(relay.lost))
+    .map(|()| Done::with_lost(lost))
 }
 
-impl Sink for Relay<'_> {
-    #[inline]
-    fn message(&mut self, message: Message<'_>) -> Result<()> {
-        let topic = self.id_of(message.topic(), message.schema_id())?;
-        self.send(topic, message.bytes())
-    }
+struct Bridge<'a> {
+    relay: Relay,
+    to: &'a Session,
+}
 
-    fn gap(&mut self, gap: Gap) -> Result<()> {
-        self.send_gap(gap.count)
+impl Sink for Bridge<'_> {
+    #[inline]
+    fn poll(
+        &mut self,
+        subscriber: &mut Subscriber,
+        limit: usize,
+        observe: &mut impl FnMut(&Item<'_>),
+    ) -> Result<usize> {
+        (self.to).persist(&mut self.relay, |relay| {
+            relay.forward(subscriber, limit, |item| observe(&item))
+        })
     }
 
     fn flush(&mut self) -> Result<()> {
-        Relay::flush(self)
+        self.to.persist(&mut self.relay, Relay::flush)?;
+        self.to.attend()
     }
 
     fn pause(&self, from: &Session, subscriber: &Subscriber, timeout: Duration) {
-        from.pause(&[subscriber, &self.session.node], timeout);
+        from.pause(&[subscriber, &self.relay, &self.to.node], timeout);
     }
 }

@@ -25,7 +25,6 @@ pub(super) fn seeds() -> Vec<Vec<u8>> {
         // SAFETY: the memory is new.
         let mut writer = unsafe { Writer::new(memory, 0) };
         writer.admit(SLOT);
-        writer.add_topics(&[0; 16]);
         for (len, packs) in [(8, false), (MESSAGE_LEN_MAX, false), (3, true), (70, true)] {
             writer.set_batching(packs);
             assert!(writer.write(Kind::MESSAGE, 0, len, |body| body.fill(1)));
@@ -76,7 +75,7 @@ pub(super) fn read(input: &[u8]) -> usize {
     };
     // A larger table is as legal, and only slower to copy.
     if memory.geometry().topics <= RING_LEN {
-        assert!(memory.topics_from(0).len() <= memory.geometry().topics);
+        assert!(memory.topic(0).is_none_or(|record| record.len() <= 272));
     }
     let readers = [false, true].map(|copy| Reader::admitted(&memory, SLOT, MESSAGE_LEN_MAX, copy));
     readers.into_iter().flatten().map(read_records).sum()

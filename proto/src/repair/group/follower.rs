@@ -50,6 +50,8 @@ pub enum Step<T> {
     Start(u64),
     /// A frame. The window is shorter by it until [`Follower::release`].
     Frame(T),
+    /// A frame whose topics can no longer be named. It is lost, and needs no release.
+    Stale(T),
     /// A repair was asked for in vain for the liveness time, and is given up.
     GaveUp,
     /// Nothing more will come.
@@ -81,6 +83,8 @@ pub struct Follower<T> {
     position: u64,
     /// How many bindings have been handed over or wait in `pages`.
     catalogue_len: u32,
+    /// Those do not hold for frames before this one.
+    catalogue_from: u64,
     pages: VecDeque<T>,
     /// Runs while the next frame waits for bindings.
     fetch: Doubling,
@@ -123,6 +127,7 @@ impl<T> Follower<T> {
             is_continuous: entry.packet == 0,
             position: entry.message.unwrap_or(heartbeat.live_message),
             catalogue_len: 0,
+            catalogue_from: 0,
             pages: VecDeque::new(),
             fetch: Doubling::STOPPED,
             pages_since_fetch: 0,
@@ -172,6 +177,7 @@ impl<T> Follower<T> {
                     return;
                 };
                 self.catalogue_len = page.catalogue_len;
+                self.catalogue_from = self.inbox.count_of(header.sequence).unwrap_or(0);
                 self.pages.push_back(page.frame);
                 self.pages_since_fetch += 1;
                 if self.pages_since_fetch == CATALOGUE_BURST {
@@ -189,8 +195,7 @@ impl<T> Follower<T> {
 
     /// Whether it extends what we have. Some of it may have come in frames since we asked.
     fn is_next_page(&self, header: &Header) -> bool {
-        self.fetch.due != NEVER
-            && (header.sequence..header.extra.into()).contains(&self.catalogue_len.into())
+        self.fetch.due != NEVER && (header.stamp..header.extra).contains(&self.catalogue_len)
     }
 
     fn on_heartbeat(&mut self, now: Nanos, packet: &Packet<'_>) {
@@ -261,6 +266,12 @@ impl<T> Follower<T> {
             return Some(Step::Frame(page));
         }
         match front {
+            Some(_) if self.inbox.next() < self.catalogue_from => {
+                let stale = self.inbox.pop()?;
+                self.inbox.release();
+                self.is_continuous = false;
+                return Some(Step::Stale(stale.frame));
+            }
             Some((needed, position)) if needed <= self.catalogue_len => {
                 self.position = position;
                 (self.is_continuous, self.fetch) = (true, Doubling::STOPPED);
@@ -382,6 +393,9 @@ impl<T> Follower<T> {
             position: self.position,
             has_skipped: !self.is_continuous,
             is_leaving,
+            has_failed: self
+                .parting
+                .is_some_and(|parting| parting != Parting::Closed),
             ..self.inbox.status(now, self.promised)
         };
         self.stats.send(
@@ -409,11 +423,12 @@ impl<T> Follower<T> {
 
     /// Tells the sender that we are going, three times over since nobody will repeat it.
     pub fn leave(&mut self, now: Nanos, wire: &mut impl Wire) {
-        if self.parting.replace(Parting::Closed) != Some(Parting::Closed) {
+        if self.parting != Some(Parting::Closed) {
             for _ in 0..3 {
                 self.send_status(now, true, wire);
             }
         }
+        self.parting = Some(Parting::Closed);
     }
 
     /// How long the sender has been silent, to within a tenth of a second.

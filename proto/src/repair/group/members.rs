@@ -21,10 +21,21 @@ pub enum Membership {
     Joined(u64),
     /// It said that it was going.
     Left(u64),
-    /// It was silent for the liveness time.
-    Lost(u64),
+    /// It was silent for the liveness time, or lost the sender, before it read this message.
+    Lost(u64, u64),
     /// One was not taken on, because of this limit.
     Refused(Exceeded),
+}
+
+/// A member's place at its last report, in message numbers.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Progress {
+    /// The first that its application had not read.
+    pub read: u64,
+    /// The first that it did not have.
+    pub received: u64,
+    /// The sender's next at that time.
+    pub head: u64,
 }
 
 #[derive(Debug)]
@@ -32,20 +43,18 @@ struct Member {
     source: Source,
     received: u64,
     limit: u64,
-    /// As in its last report.
-    position: u64,
-    has_skipped: bool,
+    progress: Progress,
     silence: Silence,
     /// It is remembered for a while, so that a late report does not bring it back.
     has_left: bool,
 }
 
 impl Member {
-    fn take(&mut self, status: Status) {
+    fn take(&mut self, status: Status, progress: Progress) {
         self.silence.heard();
         self.received = self.received.max(status.received);
         self.limit = self.limit.max(status.limit);
-        (self.position, self.has_skipped) = (status.position, status.has_skipped);
+        self.progress = progress;
         self.has_left = status.is_leaving;
     }
 }
@@ -126,25 +135,33 @@ impl Members {
     }
 
     /// Takes a report whose `received` and `limit` count from 0.
-    pub fn report(&mut self, source: Source, status: Status) -> Option<Membership> {
+    pub fn report(
+        &mut self,
+        source: Source,
+        status: Status,
+        progress: Progress,
+    ) -> Option<Membership> {
         let Some(member) = self.by_id.get_mut(&status.member) else {
-            return (!status.is_leaving).then(|| self.join(source, status));
+            return (!status.is_leaving).then(|| self.join(source, status, progress));
         };
         if member.has_left {
             return None;
         }
         self.slowest.remove(member);
-        member.take(status);
+        member.take(status, progress);
         if status.is_leaving {
             self.present -= 1;
-            return Some(Membership::Left(status.member));
+            return Some(match status.has_failed {
+                true => Membership::Lost(status.member, progress.read),
+                false => Membership::Left(status.member),
+            });
         }
         self.slowest.add(member);
         None
     }
 
     #[cold]
-    fn join(&mut self, source: Source, status: Status) -> Membership {
+    fn join(&mut self, source: Source, status: Status, progress: Progress) -> Membership {
         if let Err(limit) = self.quota.check(source) {
             return Membership::Refused(limit);
         }
@@ -152,12 +169,11 @@ impl Members {
             source,
             received: 0,
             limit: 0,
-            position: 0,
-            has_skipped: false,
+            progress,
             silence: Silence::default(),
             has_left: false,
         };
-        member.take(status);
+        member.take(status, progress);
         self.quota.add(source);
         self.slowest.add(&member);
         self.by_id.insert(status.member, member);
@@ -175,7 +191,7 @@ impl Members {
             if !member.has_left {
                 self.slowest.remove(member);
                 self.present -= 1;
-                changed(Membership::Lost(*id));
+                changed(Membership::Lost(*id, member.progress.read));
             }
             false
         });
@@ -204,13 +220,10 @@ impl Members {
             .all(|member| member.received >= number || member.silence.length >= patience)
     }
 
-    /// The packet that follows what a member has, unless it has skipped some, and a message near there.
-    pub fn place_of(&self, id: u64) -> Option<(Option<u64>, u64)> {
+    /// Where a member last said that it was, and how long ago.
+    pub fn progress_of(&self, id: u64) -> Option<(Progress, Nanos)> {
         let member = self.by_id.get(&id)?;
-        Some((
-            (!member.has_skipped).then_some(member.received),
-            member.position,
-        ))
+        Some((member.progress, member.silence.length))
     }
 
     fn each(&self) -> impl Iterator<Item = &Member> {

@@ -14,8 +14,18 @@ mod sender;
 
 pub use audience::{Audience, Entry};
 pub use follower::{Follower, FollowerConfig, Parting, Step};
-pub use members::{MEMBERS, Membership};
+pub use members::{MEMBERS, Membership, Progress};
 pub use sender::{Sender, SenderConfig};
+
+/// The member id under which a subscriber follows a stream for the `count`th time.
+pub fn member_id(subscriber: u64, count: u16) -> u64 {
+    subscriber << 16 | u64::from(count)
+}
+
+/// What is the same in all the member ids of one subscriber.
+pub fn subscriber_of(member: u64) -> u64 {
+    member >> 16
+}
 
 /// Catalogue packets sent for one `Fetch`.
 const CATALOGUE_BURST: usize = 16;

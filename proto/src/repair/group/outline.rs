@@ -1,13 +1,19 @@
 //! What a sender remembers of all its frames, for receivers that missed some.
 
+use std::collections::BTreeMap;
+
 use crate::record::{self, Kind, Record};
 
 /// The stream's topic bindings, in the order sent, and how far it has got.
 #[derive(Debug)]
 pub struct Outline {
-    /// The *catalogue*: every bind record, and where each starts. The last start is the end.
-    bindings: Vec<u8>,
-    starts: Vec<u32>,
+    /// The *catalogue*: the bind records by their index, but for those that later ones replaced.
+    bindings: BTreeMap<u32, Box<[u8]>>,
+    /// Each topic id's index, and the next index.
+    indexes: BTreeMap<u32, u32>,
+    len: u32,
+    /// Whether a binding has been replaced since this was last cleared.
+    pub has_replaced: bool,
     /// The first message that is not wholly sent.
     next_message: u64,
     /// Its length, if part of it is.
@@ -18,8 +24,10 @@ pub struct Outline {
 impl Outline {
     pub fn new(first_message: u64) -> Self {
         Self {
-            bindings: Vec::new(),
-            starts: vec![0],
+            bindings: BTreeMap::new(),
+            indexes: BTreeMap::new(),
+            len: 0,
+            has_replaced: false,
             next_message: first_message,
             open_len: None,
             has_ended: false,
@@ -50,29 +58,35 @@ impl Outline {
                 (self.next_message, self.open_len) = (self.next_message.wrapping_add(1), None);
             }
             Kind::BIND => {
-                self.bindings.extend_from_slice(bytes);
-                self.starts.push(self.bindings.len() as u32);
+                if let Some(old) = self.indexes.insert(record.tag, self.len) {
+                    self.bindings.remove(&old);
+                    self.has_replaced = true;
+                }
+                self.bindings.insert(self.len, bytes.into());
+                self.len = self.len.saturating_add(1);
             }
             Kind::END => self.has_ended = true,
             _ => {}
         }
     }
 
-    /// How many bindings there are.
+    /// How many bindings there have been.
     #[inline]
     pub fn catalogue_len(&self) -> u32 {
-        self.starts.len() as u32 - 1
+        self.len
     }
 
-    /// As many bindings from `first` on as fit in `len_max` bytes, and the index after them.
-    pub fn page(&self, first: u32, len_max: usize) -> Option<(&[u8], u32)> {
-        let (start, ends) = self.starts.get(first as usize..)?.split_first()?;
-        let count = ends.partition_point(|end| (end - start) as usize <= len_max);
-        let end = *ends[..count].last()?;
-        Some((
-            &self.bindings[*start as usize..end as usize],
-            first + count as u32,
-        ))
+    /// Fills `page` with the bindings from `first` on, and returns their bytes and the next index.
+    pub fn page(&self, first: u32, page: &mut [u8]) -> Option<(usize, u32)> {
+        let (mut len, mut end) = (0, first);
+        for (index, binding) in self.bindings.range(first..) {
+            let Some(room) = page.get_mut(len..len + binding.len()) else {
+                break;
+            };
+            room.copy_from_slice(binding);
+            (len, end) = (len + binding.len(), index + 1);
+        }
+        (len > 0).then_some((len, end))
     }
 
     /// The first message of which nothing is sent.

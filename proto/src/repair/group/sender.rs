@@ -1,13 +1,14 @@
 //! The publisher's end of a group.
 
 use super::CATALOGUE_BURST;
-use super::members::{Members, Membership};
+use super::members::{Members, Membership, Progress};
 use super::outline::{Outline, first_whole_message};
 use crate::repair::history::History;
 use crate::repair::outbox::{Outbox, REPAIR_COST};
 use crate::repair::packet::{Draft, HEADER_LEN, Header, Heartbeat, Kind, MTU_MAX, Packet, Status};
 use crate::repair::timers::{Checks, Doubling, QUIET_MAX, RoundTrip, TAIL_WAIT};
 use crate::repair::{MICROSECOND, MILLISECOND, Nanos, Rations, Source, Stats, Wire};
+use crate::stream::About;
 
 /// The longest time without a heartbeat while data flows. Newcomers enter at one.
 const BEACON_MAX: Nanos = 10 * MILLISECOND;
@@ -32,8 +33,8 @@ const REQUEST_BURST: Nanos = 32 * MILLISECOND;
 pub struct SenderConfig {
     /// The group's tag.
     pub channel: u32,
-    /// The stream's random id.
-    pub stream: u64,
+    /// The session.
+    pub about: About,
     /// The number of its first packet.
     pub first: u64,
     /// The number of its first message.
@@ -61,6 +62,8 @@ pub struct Sender {
     began: Nanos,
     outbox: Outbox,
     outline: Outline,
+    /// The catalogue does not hold for frames before this one.
+    catalogue_from: u64,
     members: Members,
     requests: Rations,
     /// On the outbox's clock.
@@ -99,10 +102,11 @@ impl Sender {
         let now = clock();
         Self {
             config,
-            header: Header::new(Kind::Data, config.channel, config.stream),
+            header: Header::new(Kind::Data, config.channel, config.about.id),
             began: now,
             outbox: Outbox::new(history, config.first, REPAIRS_MAX, config.pace),
             outline: Outline::new(config.first_message),
+            catalogue_from: 0,
             members: Members::new(),
             requests: Rations::default(),
             repairs: Rations::default(),
@@ -152,6 +156,9 @@ impl Sender {
     #[inline]
     pub fn commit(&mut self, len: usize) {
         self.outline.read(&self.outbox.vacancy()[..len]);
+        if std::mem::take(&mut self.outline.has_replaced) {
+            self.catalogue_from = self.outbox.oldest();
+        }
         self.outbox.commit(len, self.outline.catalogue_len());
     }
 
@@ -201,7 +208,12 @@ impl Sender {
             limit,
             ..status
         };
-        let change = self.members.report(source, status);
+        let progress = Progress {
+            read: self.message_at(received.saturating_sub(status.unread), &status),
+            received: self.message_at(received, &status),
+            head: self.outline.live_message(),
+        };
+        let change = self.members.report(source, status, progress);
         // Each member has one say between checks, however often it reports.
         if let Some(echo) = status.echo
             && !is_repeat
@@ -214,6 +226,30 @@ impl Sender {
             self.hasten_heartbeat();
         }
         change
+    }
+
+    /// The first message from `packet` on, which a member has reported. For one that the history
+    /// has left behind, this may be a packet's worth off.
+    fn message_at(&mut self, packet: u64, status: &Status) -> u64 {
+        let first = self.first_message_from(packet);
+        (first.filter(|_| !status.has_skipped)).unwrap_or(status.position)
+    }
+
+    fn first_message_from(&mut self, packet: u64) -> Option<u64> {
+        match packet == self.outbox.committed() {
+            true => Some(self.outline.live_message()),
+            false => self.outbox.frame(packet).map(first_whole_message),
+        }
+    }
+
+    /// No message before this one can be repaired any more.
+    pub fn oldest_message(&mut self) -> u64 {
+        (self.first_message_from(self.outbox.oldest())).unwrap_or(self.config.first_message)
+    }
+
+    fn report_every(&self) -> Nanos {
+        let spread = REPORT_EVERY.max(self.members.count() * MILLISECOND);
+        spread.min(self.config.liveness / 8)
     }
 
     fn hasten_heartbeat(&mut self) {
@@ -234,21 +270,21 @@ impl Sender {
         let (mut packet, mut first) = ([0; MTU_MAX], fetch.extra);
 
         for _ in 0..CATALOGUE_BURST {
-            let Some((page, end)) = self.outline.page(first, self.frame_len_max()) else {
+            let page = &mut packet[HEADER_LEN..][..self.frame_len_max()];
+            let Some((len, end)) = self.outline.page(first, page) else {
                 return;
             };
             let (kind, channel) = (Kind::Catalogue, fetch.channel);
             Header {
                 kind,
                 channel,
-                sequence: first.into(),
+                sequence: self.outbox.to_wire(self.catalogue_from),
+                stamp: first,
                 extra: end,
                 ..self.header
             }
             .write(&mut packet);
-            packet[HEADER_LEN..][..page.len()].copy_from_slice(page);
-            self.stats
-                .send(wire, &mut packet[..HEADER_LEN + page.len()]);
+            self.stats.send(wire, &mut packet[..HEADER_LEN + len]);
             first = end;
         }
     }
@@ -305,11 +341,11 @@ impl Sender {
             mtu: self.config.mtu as u64,
             members,
             round_trip: self.round_trip.get(),
-            report_every: REPORT_EVERY
-                .max(members * MILLISECOND)
-                .min(self.config.liveness / 8),
+            report_every: self.report_every(),
             is_gated: self.config.is_gated,
             wants_answer: self.is_blocked || self.is_draining,
+            is_relay: self.config.about.is_relay,
+            publisher: self.config.about.publisher,
         };
         let header = self
             .header
@@ -371,6 +407,8 @@ impl Sender {
             now,
         );
         for _ in 0..3 {
+            // For a receiver that has heard nothing else of the stream.
+            self.send_heartbeat(now, wire);
             self.stats
                 .send(wire, Draft::new(header).push(&summary[..len]).bytes());
         }
@@ -381,19 +419,14 @@ impl Sender {
         self.members.count()
     }
 
-    /// How many messages a receiver had yet to get when it last reported. For one that the history
-    /// has left behind, this may include a packet's worth that it has.
-    pub fn lag_of(&mut self, member: u64) -> u64 {
-        let Some((packet, position)) = self.members.place_of(member) else {
-            return 0;
-        };
-        if packet == Some(self.outbox.committed()) {
-            return 0;
+    /// Where a receiver was at its last report. If its next is overdue it has got no further, and
+    /// `head` is the present one.
+    pub fn progress_of(&self, member: u64) -> Option<Progress> {
+        let (mut progress, silence) = self.members.progress_of(member)?;
+        if silence > self.report_every() {
+            progress.head = self.outline.live_message();
         }
-        let frame = packet.and_then(|packet| self.outbox.frame(packet));
-        self.outline
-            .live_message()
-            .wrapping_sub(frame.map_or(position, first_whole_message))
+        Some(progress)
     }
 
     /// The totals so far.

@@ -13,6 +13,8 @@ use std::time::Instant;
 
 use slab::Slab;
 use verbus_proto::repair::NEVER;
+use verbus_proto::repair::group::Progress;
+use verbus_proto::stream::About;
 
 use self::paths::Paths;
 use self::publishing::Publishing;
@@ -22,7 +24,7 @@ use super::{Multicast, Role};
 use crate::address::Address;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fabric::{
-    Door, FRAME_LEN_MIN, Fabric, Frame, GroupFabric, LinkId, NewLink, Notice, Surroundings, Ticket,
+    Door, Fabric, Frame, GroupFabric, LinkId, NewLink, Notice, Surroundings, Ticket,
 };
 use crate::socket::Flood;
 
@@ -44,8 +46,6 @@ pub struct Groups<P> {
     links: Slab<Place>,
     stock: Stock,
     flood: Flood,
-    /// Takes what a subscriber says, which nobody is to hear.
-    discard: [u8; FRAME_LEN_MIN],
     clock: Clock,
     surroundings: Surroundings,
 }
@@ -59,7 +59,6 @@ impl<P: Multicast> Groups<P> {
             links: Slab::new(),
             stock: Stock::default(),
             flood: Flood::new(Arc::clone(&surroundings.wakeup)),
-            discard: [0; FRAME_LEN_MIN],
             clock: Clock::start(),
             surroundings,
         }
@@ -122,7 +121,7 @@ impl<P: Multicast> Fabric for Groups<P> {
     fn claim(&mut self, link: LinkId, want: usize) -> Option<&mut [u8]> {
         match self.links[link as usize] {
             Place::Publisher(key) => self.publishers[key].claim(&mut self.flood, want),
-            Place::Subscriber(..) => Some(&mut self.discard),
+            Place::Subscriber(..) => None,
         }
     }
 
@@ -199,14 +198,14 @@ impl<P: Multicast> Fabric for Groups<P> {
 }
 
 impl<P: Multicast> GroupFabric for Groups<P> {
-    fn broadcast(&mut self, ticket: Ticket, stream: u64, first_message: u64) -> (LinkId, NewLink) {
+    fn broadcast(&mut self, ticket: Ticket, about: About) -> (LinkId, NewLink) {
         let listening = self
             .publishers
             .iter_mut()
             .find(|(_, it)| it.paths.ticket == ticket);
         let (key, publisher) = listening.expect("the ticket is a listen's");
         let link = self.links.insert(Place::Publisher(key)) as LinkId;
-        (link, publisher.begin(link, stream, first_message))
+        (link, publisher.begin(link, about))
     }
 
     fn end_grace(&mut self, link: LinkId) {
@@ -215,8 +214,12 @@ impl<P: Multicast> GroupFabric for Groups<P> {
         }
     }
 
-    fn lag_of(&mut self, link: LinkId, member: u64) -> u64 {
-        self.publisher(link)
-            .map_or(0, |publisher| publisher.lag_of(member))
+    fn progress_of(&mut self, link: LinkId, member: u64) -> Option<Progress> {
+        self.publisher(link)?.sender.as_ref()?.progress_of(member)
+    }
+
+    fn oldest_message(&mut self, link: LinkId) -> u64 {
+        let sender = self.publisher(link).and_then(|it| it.sender.as_mut());
+        sender.map_or(0, |sender| sender.oldest_message())
     }
 }

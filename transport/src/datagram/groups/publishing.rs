@@ -5,6 +5,7 @@ use std::time::Duration;
 use verbus_proto::repair::Nanos;
 use verbus_proto::repair::group::{Membership, Sender, SenderConfig};
 use verbus_proto::repair::packet::Kind;
+use verbus_proto::stream::About;
 
 use super::paths::Paths;
 use crate::address::{Slow, Wait};
@@ -20,10 +21,9 @@ const HELD_LEN_MAX: usize = 48 << 10;
 
 pub struct Publishing<P> {
     pub paths: Paths<P>,
-    /// The link, the stream's id and its first message.
-    stream: Option<(LinkId, u64, u64)>,
+    stream: Option<(LinkId, About)>,
     /// Made once the group is joined, when the MTU is known.
-    sender: Option<Box<Sender>>,
+    pub sender: Option<Box<Sender>>,
     pub hold: Hold,
     /// Whether the caller is waiting for a claim or for the drain.
     is_wanted: bool,
@@ -46,13 +46,13 @@ impl<P: Multicast> Publishing<P> {
         self.stream.map(|(link, ..)| link)
     }
 
-    pub fn begin(&mut self, link: LinkId, stream: u64, first_message: u64) -> NewLink {
-        self.stream = Some((link, stream, first_message));
+    pub fn begin(&mut self, link: LinkId, about: About) -> NewLink {
+        self.stream = Some((link, about));
         self.paths.describe()
     }
 
     #[cold]
-    fn start_if_joined(&mut self, stream: u64, first_message: u64) {
+    fn start_if_joined(&mut self, about: About) {
         let (paths, options) = (&self.paths, &self.paths.options);
         let Some(mtu) = paths.routes().map(|route| route.mtu).min() else {
             return;
@@ -61,9 +61,9 @@ impl<P: Multicast> Publishing<P> {
             let config = SenderConfig {
                 // Each path writes its own.
                 channel: 0,
-                stream,
+                about,
                 first: FIRST_PACKET,
-                first_message,
+                first_message: 0,
                 mtu: mtu.min(options.mtu),
                 history: options.history,
                 pace: options.pace as u64,
@@ -84,16 +84,16 @@ impl<P: Multicast> Publishing<P> {
 
     #[inline]
     pub fn poll(&mut self, notices: &mut Vec<Notice>) -> usize {
-        let Some((link, stream, first_message)) = self.stream else {
+        let Some((link, about)) = self.stream else {
             return 0;
         };
         if self.paths.take_events(notices) {
-            self.start_if_joined(stream, first_message);
+            self.start_if_joined(about);
         }
         let mut work = 0;
         for path in 0..self.paths.each.len() {
             let count = self.paths.each[path].port.receive();
-            (0..count).for_each(|index| self.take_packet(link, stream, (path, index), notices));
+            (0..count).for_each(|index| self.take_packet(link, about.id, (path, index), notices));
             work += count;
         }
         if (std::mem::take(&mut self.paths.is_due) || work > 0)
@@ -211,12 +211,6 @@ impl<P: Multicast> Publishing<P> {
         self.sender.iter_mut().for_each(|sender| sender.end_grace());
     }
 
-    pub fn lag_of(&mut self, member: u64) -> u64 {
-        self.sender
-            .as_mut()
-            .map_or(0, |sender| sender.lag_of(member))
-    }
-
     pub fn close(mut self) {
         if let Some(sender) = &mut self.sender {
             sender.close(self.clock.now(), &mut self.paths.group_wire());
@@ -235,8 +229,10 @@ fn departure(link: LinkId, change: Membership, liveness: Duration) -> Option<Not
     match change {
         Membership::Joined(_) | Membership::Refused(_) => None,
         Membership::Left(member) => Some(Notice::MemberDown(link, member, None)),
-        Membership::Lost(member) => {
-            Some(Notice::MemberDown(link, member, Some(Box::new(silent()))))
-        }
+        Membership::Lost(member, read) => Some(Notice::MemberDown(
+            link,
+            member,
+            Some(Box::new((silent(), read))),
+        )),
     }
 }

@@ -4,11 +4,10 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use slab::Slab;
-use verbus_proto::handshake::Answer;
-use verbus_proto::record;
-use verbus_proto::repair::group::{Audience, Follower, FollowerConfig, Parting, Step};
+use verbus_proto::repair::group::{Audience, Follower, FollowerConfig, Parting, Step, member_id};
 use verbus_proto::repair::packet::{Header, Heartbeat, Kind};
 use verbus_proto::repair::{Limits, MILLISECOND, NEVER, Nanos, Quota, Rations, Source};
+use verbus_proto::stream::{About, Remains};
 
 use super::Place;
 use super::paths::{PATHS_MAX, Paths};
@@ -17,6 +16,7 @@ use crate::datagram::deadlines::Deadlines;
 use crate::datagram::support::{Clock, Stock, count, nanos};
 use crate::datagram::{Multicast, Peer};
 use crate::error::{Error, ErrorKind};
+use crate::events::random_id;
 use crate::fabric::{Frame, LinkId, NOTICES_MAX, NewLink, Notice};
 
 /// The most streams that one subscriber follows at a time.
@@ -26,7 +26,7 @@ const STREAMS: Limits = Limits {
     in_all: 1024,
 };
 /// The time that a new stream uses of its source's ration, and how far that may run ahead. One that
-/// is put off is taken up at a later heartbeat, and loses nothing by it.
+/// is put off is taken up at a later heartbeat, or reported as lost if it is over by then.
 const STREAM_COST: Nanos = MILLISECOND;
 const STREAM_BURST: Nanos = 32 * MILLISECOND;
 /// How many windows of frames all streams together may hold. Each may hold no more than is left
@@ -40,7 +40,7 @@ const OTHER_PATH_WAIT: Duration = Duration::from_millis(1);
 const RESTART_SILENCE: Nanos = 1_000 * MILLISECOND;
 
 struct Followed {
-    stream: u64,
+    about: About,
     source: Source,
     follower: Follower<Frame>,
     /// Frames stored and not yet released.
@@ -50,11 +50,9 @@ struct Followed {
     /// Its description, until the link is up.
     new_link: Option<Box<NewLink>>,
     link: Option<LinkId>,
-    /// Whether the frame that is released next is the greeting, which is no part of the window.
-    is_greeting_out: bool,
     parting: Option<Parting>,
     heard_at: Nanos,
-    /// The first stream that began after this one was last heard.
+    /// Its publisher's first stream that began after this one was last heard.
     successor: Option<u64>,
     row: Row,
 }
@@ -63,6 +61,8 @@ pub struct Subscribing<P> {
     pub paths: Paths<P>,
     /// Its own number in the fabric.
     key: usize,
+    /// Our id, and how many streams we have followed.
+    identity: (u64, u16),
     audience: Audience,
     followed: Slab<Followed>,
     by_stream: HashMap<u64, usize>,
@@ -83,6 +83,7 @@ impl<P: Multicast> Subscribing<P> {
         Self {
             paths,
             key,
+            identity: (random_id(), 0),
             audience,
             followed: Slab::new(),
             by_stream: HashMap::new(),
@@ -123,7 +124,13 @@ impl<P: Multicast> Subscribing<P> {
             while let Some(key) = self.deadlines.pop() {
                 self.serve(key, now, links, stock, notices);
             }
-            self.paths.due = self.deadlines.earliest();
+            if now >= self.audience.due() {
+                let lost = self
+                    .audience
+                    .expire(now, nanos(self.paths.options.liveness));
+                self.report_missed(lost, notices);
+            }
+            self.paths.due = self.deadlines.earliest().min(self.audience.due());
             self.paths.flush();
         }
         work
@@ -145,20 +152,24 @@ impl<P: Multicast> Subscribing<P> {
         if self
             .followed
             .get(self.latest)
-            .is_none_or(|followed| followed.stream != header.stream)
+            .is_none_or(|followed| followed.about.id != header.stream)
         {
             match (self.by_stream.get(&header.stream), header.kind) {
                 (Some(key), _) => self.latest = *key,
                 (None, Kind::Data) => return self.audience.glimpse(&header),
                 (None, Kind::Heartbeat) => {
-                    let heartbeat = Heartbeat::parse(packet.body);
-                    if heartbeat
-                        .and_then(|it| self.follow(now, (path, index), &header, it, notices))
-                        .is_some()
-                    {
-                        self.take_packet(now, (path, index), stock, notices);
+                    let Some(heartbeat) = Heartbeat::parse(packet.body) else {
+                        return;
+                    };
+                    if (self.follow(now, (path, index), &header, heartbeat, notices)).is_some() {
+                        return self.take_packet(now, (path, index), stock, notices);
                     }
-                    return;
+                    let lost = self.audience.defer(now, header.stream, &heartbeat);
+                    return self.report_missed(lost, notices);
+                }
+                (None, Kind::Farewell) => {
+                    let lost = self.audience.farewell(header.stream, packet.body);
+                    return self.report_missed(lost, notices);
                 }
                 _ => return,
             }
@@ -176,6 +187,12 @@ impl<P: Multicast> Subscribing<P> {
         if header.kind == Kind::Heartbeat {
             self.paths.each[path].renew_route_back(index, &mut followed.back[path]);
         }
+    }
+
+    #[cold]
+    fn report_missed(&self, lost: impl IntoIterator<Item = Remains>, notices: &mut Vec<Notice>) {
+        let missed = |remains| Notice::Missed(self.paths.ticket, Box::new(remains));
+        notices.extend(lost.into_iter().map(missed));
     }
 
     /// How many frames any one stream may hold now.
@@ -199,8 +216,8 @@ impl<P: Multicast> Subscribing<P> {
         if let Err(limit) = self.quota.check(source) {
             self.paths.warn_of_limit(now, notices, || {
                 format!(
-                    "the subscriber follows its limit of publishers, {limit}, and does not hear \
-                     more; stop those that do not belong, or split the group"
+                    "the subscriber follows its limit of publishers, {limit}, and reports \
+                     the messages of more as lost; stop those that do not belong, or split the group"
                 )
             });
             return None;
@@ -232,8 +249,9 @@ impl<P: Multicast> Subscribing<P> {
         let reorder = options
             .reorder
             .or((self.paths.each.len() > 1).then_some(OTHER_PATH_WAIT));
+        self.identity.1 = self.identity.1.wrapping_add(1);
         let config = FollowerConfig {
-            member: fastrand::u64(..),
+            member: member_id(self.identity.0, self.identity.1),
             is_counted: options.counted,
             window: options.window,
             depth,
@@ -243,6 +261,7 @@ impl<P: Multicast> Subscribing<P> {
         for (_, older) in self
             .followed
             .iter_mut()
+            .filter(|(_, it)| it.about.publisher == heartbeat.publisher)
             .filter(|(_, it)| heartbeat.age <= now - it.heard_at)
         {
             older.successor.get_or_insert(header.stream);
@@ -254,14 +273,13 @@ impl<P: Multicast> Subscribing<P> {
             row: row.clone(),
         };
         let key = self.followed.insert(Followed {
-            stream: header.stream,
+            about: heartbeat.about(header.stream),
             source,
             held: 0,
             follower: Follower::new(now, config, header, heartbeat, entry),
             back: std::array::from_fn(|each| (each == path).then_some(back.peer)),
             new_link: Some(Box::new(new_link)),
             link: None,
-            is_greeting_out: false,
             parting: None,
             heard_at: now,
             successor: None,
@@ -350,20 +368,13 @@ impl<P: Multicast> Subscribing<P> {
             Step::Start(next) => {
                 let link = links.insert(Place::Subscriber(self.key, key)) as LinkId;
                 followed.link = Some(link);
-                notices.extend(followed.new_link.take().map(|new| Notice::Up(link, new)));
-                // What a publisher would have answered on a link of its own.
-                let (answer, mut frame) = (
-                    Answer::Stream {
-                        id: followed.stream,
-                        next,
-                    }
-                    .encode(),
-                    [0; 64],
-                );
-                let len = record::write(&mut frame, record::Kind::GREETING, 0, &answer, &[]);
-                let greeting = stock.store(&frame[..len]);
-                followed.is_greeting_out = greeting.is_some();
-                notices.extend(greeting.map(|frame| Notice::Frame(link, frame)));
+                let heard = |new: Box<NewLink>| Box::new((*new, followed.about, next));
+                let new_link = followed.new_link.take();
+                notices.extend(new_link.map(|new| Notice::Heard(link, heard(new))));
+            }
+            Step::Stale(frame) => {
+                stock.give(frame);
+                (followed.held, self.held) = (followed.held - 1, self.held - 1);
             }
             Step::Frame(_) => unreachable!("a start comes first"),
             Step::GaveUp => self
@@ -390,9 +401,6 @@ impl<P: Multicast> Subscribing<P> {
 
     #[inline]
     pub fn release(&mut self, key: usize) {
-        if std::mem::take(&mut self.followed[key].is_greeting_out) {
-            return;
-        }
         self.held -= 1;
         let room = self.room();
         let followed = &mut self.followed[key];
@@ -404,14 +412,14 @@ impl<P: Multicast> Subscribing<P> {
             self.transmit(key, self.clock.now());
             self.paths.flush();
             (self.deadlines).hasten(key, self.followed[key].follower.due());
-            self.paths.due = self.deadlines.earliest();
+            self.paths.due = self.deadlines.earliest().min(self.audience.due());
         }
     }
 
     /// Stops following a stream. Returns whether the subscriber is still needed.
     pub fn close(&mut self, key: usize, stock: &mut Stock) -> bool {
         let (mut followed, now) = (self.followed.remove(key), self.clock.now());
-        self.by_stream.remove(&followed.stream);
+        self.by_stream.remove(&followed.about.id);
         self.deadlines.set(key, NEVER);
         self.quota.remove(followed.source);
         self.held -= followed.held;
@@ -426,8 +434,7 @@ impl<P: Multicast> Subscribing<P> {
             .parting
             .is_some_and(|parting| parting != Parting::Closed);
         self.audience.part(
-            now,
-            followed.stream,
+            followed.about.id,
             may_return.then(|| followed.follower.next_packet()),
         );
         followed

@@ -1,0 +1,114 @@
+//! Passing streams on under their own positions.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use verbus_transport::address::Wait;
+use verbus_transport::fork::Checked;
+use verbus_transport::relay;
+use verbus_transport::subscriber::{Delivery, Origin};
+
+use crate::{Item, Position, Result, SendError, StreamId, Subscriber};
+
+/// Sends other streams than its node's own, with their ids, numbers, gaps, ends and breaks. A
+/// position then means the same behind it, and a subscriber that gets a stream by two ways takes
+/// each message once.
+///
+/// It packs what it is given until [`Relay::flush`]. Subscribers get its streams in the order in
+/// which it sent them. One that is still open when the node is closed or dropped is interrupted.
+///
+/// A bridge:
+///
+/// ```
+/// use std::time::Duration;
+///
+/// let context = verbus::Context::new()?;
+/// let (from, to) = (context.node("shm://doc-relay-in")?, context.node("shm://doc-relay-out")?);
+/// let (mut feed, mut relay) = (from.subscriber(">")?, to.relay()?);
+/// from.publisher("trades")?.send(b"100 ACME")?;
+/// from.close()?;
+///
+/// while !feed.is_done() {
+///     let forwarded = relay.forward(&mut feed, 1024, |item| println!("{item:?}"));
+///     match forwarded.and_then(|_| relay.flush()) {
+///         Err(verbus::SendError::BackPressured) => _ = relay.wait(Duration::from_secs(1)),
+///         Err(other) => return Err(other.into()),
+///         Ok(()) => _ = verbus::wait_any(&[&feed, &relay], Duration::from_millis(100)),
+///     }
+/// }
+/// to.close()?;
+/// # Ok::<(), verbus::Error>(())
+/// ```
+pub struct Relay {
+    pub(crate) inner: Checked<Rc<relay::Relay>>,
+    pub(crate) mode: Wait,
+}
+
+impl Relay {
+    /// Passes on up to `limit` of the subscriber's items, shows each to `observe`, and returns
+    /// about how many. It keeps the few that it has no room for, and then fails until it has.
+    #[inline]
+    pub fn forward(
+        &mut self,
+        subscriber: &mut Subscriber,
+        limit: usize,
+        mut observe: impl FnMut(Item<'_>),
+    ) -> Result<usize, SendError> {
+        (self.inner).forward(&mut subscriber.inner, limit, |origin, delivery| {
+            Item::with(origin, delivery, &mut observe);
+        })
+    }
+
+    /// Sends the message that has `position`, with the [`schema_id`](crate::Message::schema_id)
+    /// that it came with. Numbers that are passed over count as filtered out, not as lost.
+    #[inline]
+    pub fn send(
+        &mut self,
+        position: Position,
+        topic: &str,
+        schema_id: u32,
+        bytes: &[u8],
+    ) -> Result<(), SendError> {
+        let origin = Origin::of(position.stream.get());
+        (self.inner).send(origin, position.sequence, (topic, schema_id), bytes)
+    }
+
+    /// Sends a gap of `count` messages, from the one at `first`.
+    pub fn send_gap(&mut self, first: Position, count: u64) -> Result<(), SendError> {
+        let (origin, first) = (Origin::of(first.stream.get()), first.sequence);
+        self.inner.pass(origin, &Delivery::Gap { first, count })
+    }
+
+    /// Ends a stream.
+    pub fn end(&mut self, stream: StreamId) -> Result<(), SendError> {
+        self.inner.pass(Origin::of(stream.get()), &Delivery::End)
+    }
+
+    /// Breaks a stream off. Its next message, if one comes, takes it up again.
+    pub fn interrupt(&mut self, stream: StreamId) -> Result<(), SendError> {
+        self.inner
+            .pass(Origin::of(stream.get()), &Delivery::Interrupted)
+    }
+
+    /// Sends what is packed. Call it before each wait, and again whenever the relay is ready: a
+    /// subscriber that has joined or had a gap learns from it where each stream is.
+    pub fn flush(&mut self) -> Result<(), SendError> {
+        self.inner.flush()
+    }
+
+    /// Waits until what was last refused has room, or a flush is due. Returns false after `timeout`.
+    pub fn wait(&self, timeout: Duration) -> bool {
+        let reactor = self.inner.stream().reactor();
+        reactor.wait(self.mode, timeout, &**self.inner)
+    }
+
+    /// As [`Publisher::subscribers`](crate::Publisher::subscribers).
+    pub fn subscribers(&self) -> usize {
+        self.inner.stream().subscribers()
+    }
+
+    /// As [`Publisher::wait_for_subscribers`](crate::Publisher::wait_for_subscribers).
+    pub fn wait_for_subscribers(&self, count: usize, timeout: Duration) -> Result<()> {
+        self.inner.stream().wait_for_subscribers(count, timeout)
+    }
+}

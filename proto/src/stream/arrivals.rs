@@ -1,0 +1,227 @@
+//! The sessions that wait for a subscriber to poll, however long that takes.
+//!
+//! It never turns one away. When those whose publishers have gone hold too much, it keeps only
+//! their counts, which the application gets as gaps.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use super::{About, Read, Source, digest, distance};
+use crate::inbound::{Delivery, Inbound};
+use crate::record::{self, Record};
+use crate::topic::Filter;
+
+/// Sessions that wait in any form. The counts of further ones are added together.
+const QUEUED_MAX: usize = 65_536;
+
+/// Publishers whose last session is remembered, to tell that they have restarted.
+const DEPARTED_MAX: usize = 1024;
+
+/// What is known of a session whose messages are not to be had.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Remains {
+    /// The session.
+    pub about: About,
+    /// The first message that is lost.
+    pub first: u64,
+    /// The number after the last.
+    pub end: u64,
+    /// Whether its node closed it.
+    pub has_ended: bool,
+}
+
+impl Remains {
+    /// Counts what is left in a source whose publisher has gone.
+    pub fn of(about: About, source: &mut impl Source, filter: &Arc<Filter>) -> Self {
+        let mut count = Count::new(about, 0, filter);
+        loop {
+            match source.read(&mut count.inbound.bindings) {
+                Read::Start { owed, first } => {
+                    (count.first, count.inbound.next) = (owed, first);
+                    count.is_wanted = owed != first;
+                }
+                Read::Record(record) => count.take(record, record.body.len()),
+                Read::TooLarge(start, len) => count.take(start, len),
+                Read::Empty | Read::Broken(_) => return count.finish(),
+            }
+        }
+    }
+
+    /// Counts the frames of a session that starts at message `first`.
+    pub fn of_frames<'a>(
+        about: About,
+        first: u64,
+        frames: impl Iterator<Item = &'a [u8]>,
+        filter: &Arc<Filter>,
+    ) -> Self {
+        let mut count = Count::new(about, first, filter);
+        for mut frame in frames {
+            while let Ok(record) = record::read(&mut frame) {
+                count.take(record, record.body.len());
+            }
+        }
+        count.finish()
+    }
+}
+
+struct Count {
+    about: About,
+    first: u64,
+    inbound: Inbound,
+    /// Nothing is lost if the subscriber wants none of it.
+    is_wanted: bool,
+    has_ended: bool,
+}
+
+impl Count {
+    fn new(about: About, first: u64, filter: &Arc<Filter>) -> Self {
+        Self {
+            about,
+            first,
+            inbound: Inbound::new(Arc::clone(filter), first, 0),
+            is_wanted: false,
+            has_ended: false,
+        }
+    }
+
+    fn take(&mut self, record: Record<'_>, len: usize) {
+        let taken = match record.body.len() == len {
+            true => self.inbound.take(record),
+            false => self.inbound.take_whole(record, len),
+        };
+        match taken {
+            Ok(Some(Delivery::End)) => self.has_ended = true,
+            Ok(None) => {}
+            _ => self.is_wanted = true,
+        }
+    }
+
+    fn finish(self) -> Remains {
+        let end = self.inbound.next;
+        Remains {
+            about: self.about,
+            first: if self.is_wanted { self.first } else { end },
+            end,
+            has_ended: self.has_ended,
+        }
+    }
+}
+
+/// A session as it waits.
+#[derive(Debug)]
+pub enum Waiting<T> {
+    /// It can be read.
+    Whole(About, T),
+    /// It cannot.
+    Remains(Remains),
+}
+
+/// The next session to take.
+#[derive(Debug)]
+pub struct Arrival<T> {
+    /// The session.
+    pub waiting: Waiting<T>,
+    /// The id of its publisher's last session, if that had gone when this one came.
+    pub follows: Option<u64>,
+}
+
+/// A queue of sessions, each of which is a `T` until it is reduced to its remains.
+#[derive(Debug)]
+pub struct Arrivals<T> {
+    /// With the cost of each whose publisher has gone.
+    queue: VecDeque<(Arrival<T>, usize)>,
+    /// What those may yet cost.
+    budget: usize,
+    /// By publisher.
+    departed: BTreeMap<u64, u64>,
+}
+
+impl<T> Arrivals<T> {
+    /// Keeps sessions whose publishers have gone whole while they cost `budget` or less in all.
+    pub fn new(budget: usize) -> Self {
+        Self {
+            queue: VecDeque::new(),
+            budget,
+            departed: BTreeMap::new(),
+        }
+    }
+
+    /// Whether none waits.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.queue.is_empty()
+    }
+
+    /// Queues a session that has just been reached.
+    pub fn push(&mut self, about: About, session: T) {
+        let follows = self.departed.remove(&about.publisher);
+        let waiting = Waiting::Whole(about, session);
+        self.queue.push_back((Arrival { waiting, follows }, 0));
+    }
+
+    /// Queues a session that came and went unread.
+    pub fn push_remains(&mut self, remains: Remains) {
+        let follows = self.departed.remove(&remains.about.publisher);
+        self.note_departure(remains.about);
+        self.insert(self.queue.len(), remains, follows);
+    }
+
+    fn insert(&mut self, index: usize, remains: Remains, follows: Option<u64>) {
+        let is_full = self.queue.len() >= QUEUED_MAX;
+        let mut earlier = self.queue.range_mut(..index).rev();
+        let last = earlier.find_map(|(arrival, _)| match &mut arrival.waiting {
+            Waiting::Remains(last) => Some(last),
+            Waiting::Whole(..) => None,
+        });
+        let Some(last) = last.filter(|_| is_full) else {
+            let waiting = Waiting::Remains(remains);
+            return self.queue.insert(index, (Arrival { waiting, follows }, 0));
+        };
+        let len = |it: &Remains| distance(it.first, it.end);
+        (last.first, last.end) = (0, len(last).saturating_add(len(&remains)).min(1 << 62));
+        last.about.id = digest(last.about.id, &remains.about.id.to_le_bytes());
+        (last.about.is_relay, last.has_ended) = (false, last.has_ended && remains.has_ended);
+    }
+
+    /// Notes that a session's publisher has gone, so that its next is known for a restart.
+    pub fn note_departure(&mut self, about: About) {
+        if self.departed.len() >= DEPARTED_MAX {
+            self.departed.pop_first();
+        }
+        self.departed.insert(about.publisher, about.id);
+    }
+
+    /// The waiting session that `is_it` picks has lost its publisher, and would `cost` this much to
+    /// keep. If that is too much it goes to `reduce`. Returns whether it still waits whole.
+    pub fn keep(
+        &mut self,
+        is_it: impl Fn(&T) -> bool,
+        cost: usize,
+        reduce: impl FnOnce(About, T) -> Remains,
+    ) -> bool {
+        let is_it = |(arrival, _): &(Arrival<T>, _)| match &arrival.waiting {
+            Waiting::Whole(_, session) => is_it(session),
+            Waiting::Remains(_) => false,
+        };
+        let Some(index) = self.queue.iter().rposition(is_it) else {
+            return false;
+        };
+        if let Some(left) = self.budget.checked_sub(cost) {
+            (self.budget, self.queue[index].1) = (left, cost);
+            return true;
+        }
+        if let Some((Arrival { waiting, follows }, _)) = self.queue.remove(index)
+            && let Waiting::Whole(about, session) = waiting
+        {
+            self.insert(index, reduce(about, session), follows);
+        }
+        false
+    }
+
+    /// Takes the oldest.
+    pub fn pop(&mut self) -> Option<Arrival<T>> {
+        let (arrival, cost) = self.queue.pop_front()?;
+        self.budget += cost;
+        Some(arrival)
+    }
+}

@@ -1,0 +1,286 @@
+//! The sending end of a session that carries other streams.
+
+use std::collections::VecDeque;
+
+use super::notice::{ENTRY_LEN, Entry, Finish, NOTICE_LEN_MAX, Notice, Origin, Table};
+use super::{distance, is_before};
+use crate::inbound::Delivery;
+use crate::repair::{MILLISECOND, Nanos};
+
+/// The most streams that are open in one relay.
+pub const RELAYED_MAX: usize = 16_384;
+
+/// A summary lists this many finished streams. Of older ones it gives only the messages' total.
+const FINISHED_LISTED: usize = 64;
+
+const _: () = assert!((RELAYED_MAX + FINISHED_LISTED + 1) * ENTRY_LEN <= NOTICE_LEN_MAX);
+
+/// A subscriber that has had a gap reads on from the next summary. So one follows each this many
+/// bytes, or 16 times its own length, and the last thing sent before a lull.
+const SUMMARY_SPACING: usize = 2 << 10;
+const SUMMARY_DELAY: Nanos = 100 * MILLISECOND;
+
+/// Why a relay does not take something.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Refusal {
+    /// The session has no room for a notice. The same call may be made again.
+    NoRoom,
+    /// The stream is past that number.
+    OutOfOrder,
+    /// [`RELAYED_MAX`] streams are open.
+    TooManyStreams,
+}
+
+/// Writes the notices that go between a relay's messages. Each `send` puts one in the session, or
+/// returns false for want of room.
+#[derive(Debug)]
+pub struct Relay {
+    /// Our bits of a path.
+    mark: u64,
+    table: Table,
+    finished: VecDeque<Entry>,
+    finished_len: u64,
+    forgotten_len: u64,
+    /// The session's number for whatever is sent next.
+    number: u64,
+    /// Bytes sent since the last summary, and how many call for the next.
+    unsummarised: usize,
+    spacing: usize,
+    summary_at: Option<Nanos>,
+    notice: Vec<u8>,
+}
+
+impl Relay {
+    /// Starts the session with this id.
+    pub fn new(id: u64) -> Self {
+        let mut rng = fastrand::Rng::with_seed(id);
+        let mut mark = 0u64;
+        while mark.count_ones() < 8 {
+            mark |= 1 << rng.u8(..64);
+        }
+        Self {
+            mark,
+            table: Table::default(),
+            finished: VecDeque::new(),
+            finished_len: 0,
+            forgotten_len: 0,
+            number: 0,
+            unsummarised: 0,
+            spacing: SUMMARY_SPACING,
+            summary_at: None,
+            notice: Vec::new(),
+        }
+    }
+
+    /// Has a summary sent before anything else, for a subscriber that has just joined.
+    pub fn note_join(&mut self) {
+        (self.spacing, self.summary_at) = (0, Some(0));
+    }
+
+    /// Prepares for message `sequence` of a stream, which it opens if need be. Numbers that it
+    /// passes over were filtered out. Once the message is sent, call [`Relay::sent`].
+    #[inline]
+    pub fn seek(
+        &mut self,
+        origin: Origin,
+        sequence: u64,
+        send: &mut impl FnMut(&[u8]) -> bool,
+    ) -> Result<(), Refusal> {
+        let is_next =
+            |entry: &Entry| entry.key() == (origin.stream, origin.scope) && entry.next == sequence;
+        if self.unsummarised < self.spacing && self.table.current.as_ref().is_some_and(is_next) {
+            return Ok(());
+        }
+        self.move_to(origin, sequence, 0, send)
+    }
+
+    /// Counts the message that [`Relay::seek`] prepared for.
+    #[inline]
+    pub fn sent(&mut self, len: usize) {
+        if let Some(current) = &mut self.table.current {
+            current.next = current.next.wrapping_add(1);
+        }
+        self.count(len);
+    }
+
+    fn count(&mut self, len: usize) {
+        self.number = self.number.wrapping_add(1);
+        self.unsummarised += len + 8;
+    }
+
+    /// Passes on anything that a subscription delivers but a message.
+    pub fn pass(
+        &mut self,
+        origin: Origin,
+        item: &Delivery<'_>,
+        send: &mut impl FnMut(&[u8]) -> bool,
+    ) -> Result<(), Refusal> {
+        match item.without_message() {
+            // Numbers wrap, so a longer jump would read as a step back.
+            Delivery::Gap { first, count } => self.gap(origin, first, count.min(1 << 62), send),
+            Delivery::Opened { first } => match self.seek(origin, first, send) {
+                // It is open already.
+                Err(Refusal::OutOfOrder) => Ok(()),
+                outcome => outcome,
+            },
+            Delivery::End => self.finish(origin, Finish::Ended, send),
+            Delivery::Withdrawn => self.finish(origin, Finish::Withdrawn, send),
+            _ => self.finish(origin, Finish::Interrupted, send),
+        }
+    }
+
+    fn gap(
+        &mut self,
+        origin: Origin,
+        first: u64,
+        count: u64,
+        send: &mut impl FnMut(&[u8]) -> bool,
+    ) -> Result<(), Refusal> {
+        let open = self.table.all().get(&(origin.stream, origin.scope));
+        match open.filter(|entry| is_before(first, entry.next)) {
+            // Older than what has been passed on. It keeps its count, and loses its place.
+            Some(_) => {
+                let alone = Origin::of(super::digest(self.mark, &self.number.to_le_bytes()));
+                let entry = Entry {
+                    next: count,
+                    finish: Some(Finish::Withdrawn),
+                    ..self.opening(alone, 0)
+                };
+                self.update(entry, count, send)
+            }
+            None => self.move_to(origin, first, count, send),
+        }
+    }
+
+    fn opening(&self, origin: Origin, first: u64) -> Entry {
+        let path = origin.path | self.mark;
+        Entry {
+            origin: Origin { path, ..origin },
+            first,
+            next: first,
+            at: self.number,
+            finish: None,
+        }
+    }
+
+    #[inline(never)]
+    fn move_to(
+        &mut self,
+        origin: Origin,
+        sequence: u64,
+        lost: u64,
+        send: &mut impl FnMut(&[u8]) -> bool,
+    ) -> Result<(), Refusal> {
+        self.summarise_if_due(send)?;
+        let (key, next) = ((origin.stream, origin.scope), sequence.wrapping_add(lost));
+        let is_current = self.table.current.is_some_and(|entry| entry.key() == key);
+        let entry = match self.table.all().get(&key).copied() {
+            Some(entry) if is_before(sequence, entry.next) => return Err(Refusal::OutOfOrder),
+            Some(entry) => entry,
+            None if self.table.all().len() >= RELAYED_MAX => return Err(Refusal::TooManyStreams),
+            None => self.opening(origin, sequence),
+        };
+        if !is_current || lost > 0 {
+            return self.update(Entry { next, ..entry }, lost, send);
+        } else if next != entry.next {
+            Notice::write_skip(&mut self.notice, distance(entry.next, next));
+            self.send_notice(send)?;
+            self.table.update(Entry { next, ..entry });
+        }
+        Ok(())
+    }
+
+    /// Finishes a stream in every scope. It need not have had a message.
+    fn finish(
+        &mut self,
+        origin: Origin,
+        finish: Finish,
+        send: &mut impl FnMut(&[u8]) -> bool,
+    ) -> Result<(), Refusal> {
+        loop {
+            self.summarise_if_due(send)?;
+            let empty = self.opening(origin, 0);
+            let mut scopes = (self.table.all()).range((origin.stream, 0)..=(origin.stream, !0));
+            let entry = scopes.next().map_or(empty, |(_, entry)| *entry);
+            let (is_last, at, finish) = (scopes.next().is_none(), self.number, Some(finish));
+            let finished = Entry {
+                at,
+                finish,
+                ..entry
+            };
+            self.update(finished, 0, send)?;
+            if is_last {
+                return Ok(());
+            }
+        }
+    }
+
+    fn update(
+        &mut self,
+        entry: Entry,
+        lost: u64,
+        send: &mut impl FnMut(&[u8]) -> bool,
+    ) -> Result<(), Refusal> {
+        Notice::write_update(&mut self.notice, &entry, lost);
+        self.send_notice(send)?;
+        self.table.update(entry);
+        if entry.finish.is_some() {
+            self.finished_len = self.finished_len.wrapping_add(entry.len());
+            self.finished.push_back(entry);
+            if self.finished.len() > FINISHED_LISTED {
+                let forgotten = self.finished.pop_front().map_or(0, |entry| entry.len());
+                self.forgotten_len = self.forgotten_len.wrapping_add(forgotten);
+            }
+        }
+        Ok(())
+    }
+
+    fn send_notice(&mut self, send: &mut impl FnMut(&[u8]) -> bool) -> Result<(), Refusal> {
+        if !send(&self.notice) {
+            return Err(Refusal::NoRoom);
+        }
+        self.count(self.notice.len());
+        Ok(())
+    }
+
+    fn summarise_if_due(&mut self, send: &mut impl FnMut(&[u8]) -> bool) -> Result<(), Refusal> {
+        match self.unsummarised >= self.spacing {
+            true => self.summarise(send),
+            false => Ok(()),
+        }
+    }
+
+    /// Sends a summary. One must be the last thing in the session.
+    pub fn summarise(&mut self, send: &mut impl FnMut(&[u8]) -> bool) -> Result<(), Refusal> {
+        let current = self.table.current;
+        let others = (self.table.all().values()).filter(|entry| Some(**entry) != current);
+        let entries = self.finished.iter().chain(others).chain(&current);
+        let lens = [self.finished_len, self.forgotten_len];
+        Notice::write_summary(&mut self.notice, lens, entries);
+        self.send_notice(send)?;
+        self.spacing = SUMMARY_SPACING.max(16 * self.notice.len());
+        (self.unsummarised, self.summary_at) = (0, None);
+        Ok(())
+    }
+
+    /// Runs the timer. Call it at each lull, and again when it is [due](Relay::due).
+    pub fn poll(
+        &mut self,
+        now: Nanos,
+        send: &mut impl FnMut(&[u8]) -> bool,
+    ) -> Result<(), Refusal> {
+        let due = (self.unsummarised > 0).then_some(now + SUMMARY_DELAY);
+        self.summary_at = self.summary_at.or(due);
+        if self.summary_at.is_some_and(|due| due <= now) {
+            self.summarise(send)?;
+            // Somebody whom nobody counts may join while all is quiet.
+            self.spacing = 0;
+        }
+        Ok(())
+    }
+
+    /// When [`Relay::poll`] next has work.
+    pub fn due(&self) -> Option<Nanos> {
+        self.summary_at
+    }
+}

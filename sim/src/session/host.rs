@@ -1,0 +1,188 @@
+//! A host with a subscriber or a bridge, and the trouble that it has.
+
+use std::collections::VecDeque;
+
+use verbus_proto::inbound::Delivery;
+use verbus_proto::repair::Nanos;
+use verbus_proto::stream::{Origin, Refusal, Relay};
+
+use super::oracle::Account;
+use super::sender::Sender;
+use super::subscriber::Subscriber;
+use super::{Fault, TICK, World};
+use crate::Outcome;
+
+enum Queued {
+    Message(Box<str>, u64, Vec<u8>),
+    Other(Delivery<'static>),
+}
+
+struct Bridge {
+    session: u64,
+    relay: Relay,
+    queue: VecDeque<(Origin, Queued)>,
+    joins: u64,
+    forwarded: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Trouble {
+    /// The application does not poll.
+    Pause,
+    /// Nothing runs.
+    Freeze,
+    /// It cannot dial.
+    Partition,
+}
+
+pub struct Host {
+    plan: (usize, Option<usize>, &'static str),
+    subscriber: Subscriber,
+    account: Account,
+    bridge: Option<Bridge>,
+    trouble: Option<(Trouble, Nanos)>,
+}
+
+impl Host {
+    /// Subscribes to `from`, and bridges that to `to` if there is one.
+    pub fn new(world: &mut World, from: usize, to: Option<usize>, pattern: &'static str) -> Self {
+        let mut subscriber = Subscriber::new(world, from, pattern);
+        subscriber.subscription.set_relayed(to.is_some());
+        let bridge = to.map(|to| {
+            let sender = Sender::new(world, to, true);
+            let session = sender.about.id;
+            world.senders.insert(session, sender);
+            Bridge {
+                session,
+                relay: Relay::new(session),
+                queue: VecDeque::new(),
+                joins: 0,
+                forwarded: 0,
+            }
+        });
+        Self {
+            plan: (from, to, pattern),
+            account: Account::new(subscriber.id, from, subscriber.born, &subscriber.filter),
+            subscriber,
+            bridge,
+            trouble: None,
+        }
+    }
+
+    pub fn is_troubled(&self) -> bool {
+        self.trouble.is_some()
+    }
+
+    pub fn turn(&mut self, world: &mut World) {
+        self.meet_trouble(world);
+        let trouble = self.trouble.map(|(trouble, _)| trouble);
+        if matches!(trouble, Some(Trouble::Freeze | Trouble::Partition)) {
+            self.account.note_outage(world.now);
+        }
+        if trouble != Some(Trouble::Freeze) {
+            self.subscriber
+                .drive(world, trouble != Some(Trouble::Partition));
+        }
+        if !matches!(trouble, Some(Trouble::Freeze | Trouble::Pause)) {
+            for _ in 0..world.rng.u32(1..40) {
+                self.poll(world);
+            }
+        }
+    }
+
+    fn meet_trouble(&mut self, world: &mut World) {
+        self.trouble.take_if(|(_, until)| *until <= world.now);
+        let longest = if world.rng.u8(..8) == 0 { 150 } else { 20 };
+        let until = world.now + world.rng.u64(1..longest) * TICK;
+        if world.happens(world.setup.kills) {
+            let is_leaving = world.rng.bool();
+            let says_goodbye = is_leaving || world.has(Fault::DeathAsGoodbye);
+            self.subscriber.cut(world, 0, says_goodbye);
+            let is_known = is_leaving && !self.account.has_had_outage();
+            world.oracle.note_death(&self.account, is_leaving, is_known);
+            let session = self.bridge.as_ref().map(|bridge| bridge.session);
+            let sender = session.and_then(|session| world.senders.remove(&session));
+            sender.into_iter().for_each(|mut sender| sender.hang_up());
+            *self = Self::new(world, self.plan.0, self.plan.1, self.plan.2);
+        } else if self.trouble.is_none() && world.happens(world.setup.partitions) {
+            self.subscriber.cut(world, 10 * TICK, false);
+            self.trouble = Some((Trouble::Partition, until));
+        } else if self.trouble.is_none() && world.happens(world.setup.stalls) {
+            let trouble = world.rng.choice([Trouble::Pause, Trouble::Freeze]);
+            self.trouble = trouble.map(|trouble| (trouble, until));
+        }
+    }
+
+    fn poll(&mut self, world: &mut World) {
+        let is_clear = (self.bridge.as_mut()).is_none_or(|bridge| bridge.flush(world).is_ok());
+        if !is_clear || !self.subscriber.is_ready() {
+            return;
+        }
+        world.has_moved = true;
+        let scope = self.subscriber.filter.scope() * u64::from(!world.has(Fault::SkipsCoverAll));
+        let limit = world.rng.usize(1..50);
+        self.subscriber.poll(world.now, limit, |origin, item| {
+            self.account.take(&world.oracle, origin, &item);
+            let Some(bridge) = &mut self.bridge else {
+                return;
+            };
+            let queued = match item {
+                Delivery::Message {
+                    topic,
+                    sequence,
+                    bytes,
+                } => Queued::Message(topic.name.clone(), sequence, bytes.into()),
+                other => Queued::Other(other.without_message()),
+            };
+            bridge.queue.push_back((origin.filtered(scope), queued));
+        });
+    }
+
+    pub fn check(self, world: &World) -> Outcome {
+        let subscription = &self.subscriber.subscription;
+        assert!(
+            subscription.is_done() || self.account.is_empty(),
+            "every publisher has gone, and a subscriber still waits for an end"
+        );
+        self.account.check(&world.oracle, &world.setup)
+    }
+}
+
+impl Bridge {
+    fn flush(&mut self, world: &mut World) -> Result<(), Refusal> {
+        let (now, session, fault) = (world.now, self.session, world.setup.fault);
+        let sender = world.senders.get_mut(&session).expect("it lives with us");
+        if std::mem::replace(&mut self.joins, sender.joins) != sender.joins {
+            self.relay.note_join();
+        }
+        while let Some((origin, queued)) = self.queue.front() {
+            let (origin, relay) = (*origin, &mut self.relay);
+            let send = &mut |notice: &[u8]| sender.send(now, "", notice);
+            let outcome = match queued {
+                Queued::Message(topic, sequence, bytes) => {
+                    let is_own = fault == Some(Fault::BridgeRenumbers);
+                    let sequence = if is_own { self.forwarded } else { *sequence };
+                    relay.seek(origin, sequence, send).and_then(|()| {
+                        let number = sender.log.head().sequence;
+                        (sender.send(now, topic, bytes).then_some(())).ok_or(Refusal::NoRoom)?;
+                        relay.sent(bytes.len());
+                        (world.oracle).note_sent(session, number, origin.stream, sequence);
+                        self.forwarded += 1;
+                        Ok(())
+                    })
+                }
+                Queued::Other(Delivery::Interrupted) if fault == Some(Fault::BridgeHidesBreak) => {
+                    relay.pass(origin, &Delivery::End, send)
+                }
+                Queued::Other(item) => relay.pass(origin, item, send),
+            };
+            assert!(
+                matches!(outcome, Ok(()) | Err(Refusal::NoRoom)),
+                "{outcome:?}"
+            );
+            outcome?;
+            self.queue.pop_front();
+        }
+        (self.relay).poll(now, &mut |notice| sender.send(now, "", notice))
+    }
+}

@@ -1,0 +1,345 @@
+//! What really happened, and so what each subscriber was owed.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::sync::Arc;
+
+use fastrand::Rng;
+use verbus_proto::inbound::Delivery;
+use verbus_proto::repair::Nanos;
+use verbus_proto::stream::{Lost, Origin};
+use verbus_proto::topic::Filter;
+
+use super::{GRACE, Setup, TOPICS};
+use crate::Outcome;
+
+/// One stream's messages.
+#[derive(Debug, Clone, Copy)]
+pub struct Script {
+    id: u64,
+    pub count: u64,
+    len_max: usize,
+    /// Whether its publisher closes it, if it gets that far.
+    pub is_closed: bool,
+}
+
+impl Script {
+    pub fn draw(id: u64, setup: &Setup, rng: &mut Rng) -> Self {
+        Self {
+            id,
+            count: rng.u64(1..=setup.messages),
+            len_max: setup.len_max,
+            is_closed: rng.u8(..8) > 0,
+        }
+    }
+
+    fn shape(&self, sequence: u64) -> (&'static str, usize, u8) {
+        let mut rng = Rng::with_seed(self.id ^ sequence.wrapping_mul(0x9e37_79b9));
+        let topic = if rng.u16(..400) == 0 {
+            3
+        } else {
+            rng.usize(..3)
+        };
+        (TOPICS[topic], rng.usize(1..self.len_max), rng.u8(..))
+    }
+
+    pub fn message(&self, sequence: u64) -> (&'static str, Vec<u8>) {
+        let (topic, len, byte) = self.shape(sequence);
+        (topic, vec![byte; len])
+    }
+}
+
+/// What a subscriber's links have had of a session.
+struct Reach {
+    /// Its first link's first message, and the session's next at that time.
+    first: u64,
+    head: u64,
+    /// The number after the last that arrived.
+    end: u64,
+}
+
+#[derive(Default)]
+struct Session {
+    address: usize,
+    born: Nanos,
+    /// Each message's number in the session, its stream, and its number there.
+    sent: Vec<(u64, u64, u64)>,
+    /// Whether it was closed with an end, once it has been closed.
+    has_ended: Option<bool>,
+    reaches: BTreeMap<u64, Reach>,
+    awaited: Vec<u64>,
+}
+
+#[derive(Default)]
+pub struct Oracle {
+    sessions: BTreeMap<u64, Session>,
+    scripts: BTreeMap<u64, Script>,
+    /// Subscribers that were killed, with the streams of which they lack a message that was sent.
+    killed: BTreeMap<u64, BTreeSet<u64>>,
+    /// Those whose goodbye reached every publisher.
+    left: BTreeSet<u64>,
+}
+
+impl Oracle {
+    fn session(&mut self, id: u64) -> &mut Session {
+        self.sessions.entry(id).or_default()
+    }
+
+    pub fn begin_session(&mut self, id: u64, address: usize, now: Nanos) {
+        (self.session(id).address, self.session(id).born) = (address, now);
+    }
+
+    pub fn begin_stream(&mut self, script: Script) {
+        self.scripts.insert(script.id, script);
+    }
+
+    pub fn note_sent(&mut self, session: u64, number: u64, stream: u64, sequence: u64) {
+        self.session(session).sent.push((number, stream, sequence));
+    }
+
+    pub fn note_close(&mut self, session: u64, has_ended: bool) {
+        self.session(session).has_ended = Some(has_ended);
+    }
+
+    pub fn note_wait(&mut self, session: u64, counted: impl Iterator<Item = u64>) {
+        self.session(session).awaited.extend(counted);
+    }
+
+    pub fn note_link(&mut self, session: u64, subscriber: u64, first: u64, head: u64) {
+        let (reaches, end) = (&mut self.session(session).reaches, first);
+        (reaches.entry(subscriber)).or_insert(Reach { first, head, end });
+    }
+
+    pub fn note_arrival(&mut self, session: u64, subscriber: u64, next: u64) {
+        let reach = self.session(session).reaches.entry(subscriber);
+        reach.and_modify(|reach| reach.end = reach.end.max(next));
+    }
+
+    pub fn note_death(&mut self, account: &Account, is_leaving: bool, is_known: bool) {
+        let lacks = |script: &&Script| {
+            let last = (0..script.count).rfind(|it| account.wants(script, *it));
+            let sent = self.sessions[&script.id].sent.len() as u64;
+            let got = account.streams.get(&script.id).map_or(0, |it| it.end);
+            last.is_some_and(|last| got <= last && last < sent)
+        };
+        if !is_leaving {
+            let streams = self.scripts.values().filter(lacks).map(|script| script.id);
+            self.killed.insert(account.id, streams.collect());
+        }
+        self.left.extend(is_known.then_some(account.id));
+    }
+
+    /// Checks what a publisher knows at its close. It has yet to miss those `present`.
+    pub fn check_lost(&self, session: u64, lost: &[Lost<u64>], present: &[u64]) {
+        let is_reported = |id: &u64| lost.iter().any(|it| it.peer == *id && it.was_awaited);
+        for id in (self.sessions[&session].awaited.iter()).filter(|id| !present.contains(id)) {
+            let lacks = self.killed.get(id).is_some_and(|it| it.contains(&session));
+            assert!(
+                !lacks || is_reported(id),
+                "an awaited subscriber died unnoticed"
+            );
+        }
+        let has_left = |lost: &Lost<u64>| self.left.contains(&lost.peer);
+        assert!(
+            !lost.iter().any(has_left),
+            "a goodbye was taken for a death"
+        );
+    }
+}
+
+/// What a subscriber has had of one stream.
+#[derive(Debug, Default)]
+struct Heard {
+    delivered: BTreeSet<u64>,
+    gaps: Vec<Range<u64>>,
+    /// By scope, the number after its last message.
+    order: BTreeMap<u64, u64>,
+    end: u64,
+    /// Whether its last item was an end, if that was an end or a break.
+    has_ended: Option<bool>,
+}
+
+impl Heard {
+    fn has(&self, sequence: u64) -> bool {
+        self.delivered.contains(&sequence) || self.gaps.iter().any(|it| it.contains(&sequence))
+    }
+}
+
+/// What one run of a subscriber has been given.
+pub struct Account {
+    id: u64,
+    address: usize,
+    born: Nanos,
+    filter: Arc<Filter>,
+    /// The ticks in which it could not dial.
+    outages: BTreeSet<Nanos>,
+    streams: BTreeMap<u64, Heard>,
+    /// Messages in gaps whose streams were not known.
+    unplaced: u64,
+    outcome: Outcome,
+}
+
+impl Account {
+    pub fn new(id: u64, address: usize, born: Nanos, filter: &Arc<Filter>) -> Self {
+        Self {
+            id,
+            address,
+            born,
+            filter: Arc::clone(filter),
+            outages: BTreeSet::new(),
+            streams: BTreeMap::new(),
+            unplaced: 0,
+            outcome: Outcome::default(),
+        }
+    }
+
+    pub fn note_outage(&mut self, now: Nanos) {
+        self.outages.insert(now);
+    }
+
+    pub fn has_had_outage(&self) -> bool {
+        !self.outages.is_empty()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.streams.is_empty()
+    }
+
+    fn wants(&self, script: &Script, sequence: u64) -> bool {
+        self.filter.wants(script.shape(sequence).0)
+    }
+
+    /// Checks one item as it is delivered.
+    pub fn take(&mut self, oracle: &Oracle, origin: &Origin, item: &Delivery<'_>) {
+        if let Delivery::Gap { count, .. } = item {
+            self.outcome.lost += count;
+        }
+        let Some(script) = oracle.scripts.get(&origin.stream) else {
+            assert!(
+                !matches!(item, Delivery::Message { .. }),
+                "a strange stream"
+            );
+            return self.unplaced += match item {
+                Delivery::Gap { count, .. } => *count,
+                _ => 0,
+            };
+        };
+        let session = &oracle.sessions[&script.id];
+        let (sent, heard) = (session.sent.len() as u64, self.streams.entry(script.id));
+        match (heard.or_default(), item) {
+            (
+                heard,
+                &Delivery::Message {
+                    topic,
+                    sequence,
+                    bytes,
+                },
+            ) => {
+                let (name, body) = script.message(sequence);
+                assert!(
+                    sequence < sent && *topic.name == *name && bytes == body,
+                    "misplaced"
+                );
+                assert!(self.filter.wants(name), "an unwanted message");
+                assert!(heard.delivered.insert(sequence), "a message came twice");
+                let next = heard.order.insert(origin.scope, sequence + 1);
+                assert!(next.is_none_or(|next| next <= sequence), "out of order");
+                (heard.end, heard.has_ended) = (heard.end.max(sequence + 1), None);
+                self.outcome.delivered += 1;
+            }
+            (heard, &Delivery::Gap { first, count }) => {
+                let gap = first..first + count;
+                assert!(count > 0 && gap.end <= sent, "a gap that never was");
+                let overlaps = |other: &Range<u64>| other.start < gap.end && gap.start < other.end;
+                let is_whole = origin.scope == 0 && heard.order.keys().all(|scope| *scope == 0);
+                assert!(!heard.gaps.iter().any(overlaps), "a loss is counted twice");
+                let is_delivered = heard.delivered.range(gap.clone()).next().is_some();
+                assert!(
+                    !is_whole || !is_delivered,
+                    "a delivered message is in a gap"
+                );
+                heard.end = heard.end.max(gap.end);
+                heard.gaps.push(gap);
+            }
+            (heard, Delivery::End) => {
+                assert_eq!(session.has_ended, Some(true), "an end that never was");
+                heard.has_ended = Some(true);
+            }
+            (heard, Delivery::Interrupted) => {
+                heard.has_ended = Some(false);
+                self.outcome.breaks += 1;
+            }
+            _ => {}
+        }
+    }
+
+    /// Checks, once all is quiet, that it has had what it was owed.
+    pub fn check(self, oracle: &Oracle, setup: &Setup) -> Outcome {
+        let (mut missing, nothing) = (BTreeSet::new(), Heard::default());
+        let heard_of = |stream| self.streams.get(&stream).unwrap_or(&nothing);
+        let here = || (oracle.sessions.iter()).filter(|(_, it)| it.address == self.address);
+        for (id, session) in here() {
+            let grace = session.born..=session.born + GRACE;
+            let was_running = self.born < session.born && self.outages.range(grace).count() == 0;
+            let Some(reach) = session.reaches.get(&self.id) else {
+                let is_owed = was_running && session.has_ended.is_some();
+                assert!(
+                    !is_owed,
+                    "a subscriber that was running missed a whole stream"
+                );
+                continue;
+            };
+            assert!(
+                reach.first == 0 || self.born > session.born,
+                "it missed a start"
+            );
+            // A latecomer to a relay starts at its next summary, which the join brings about.
+            let is_own = oracle.scripts.contains_key(id);
+            let first_had = |stream| heard_of(stream).delivered.first().copied();
+            for (number, stream, sequence) in &session.sent {
+                let is_begun = is_own || first_had(*stream).is_some_and(|it| it < *sequence);
+                let is_owed =
+                    (reach.first == 0 || is_begun && *number >= reach.head) && *number < reach.end;
+                let is_wanted = self.wants(&oracle.scripts[stream], *sequence);
+                if is_owed && is_wanted && !heard_of(*stream).has(*sequence) {
+                    missing.insert((*stream, *sequence));
+                }
+            }
+        }
+        assert!(
+            missing.len() as u64 <= self.unplaced,
+            "{} messages were lost in silence, from {:x?}",
+            missing.len(),
+            missing.first()
+        );
+        let is_direct = here().all(|(id, _)| oracle.scripts.contains_key(id));
+        for (id, heard) in &self.streams {
+            let (script, session) = (&oracle.scripts[id], &oracle.sessions[id]);
+            if is_direct {
+                self.check_direct(script, heard, setup);
+            }
+            if setup.is_lossless() && setup.stalls == 0.0 {
+                assert!(heard.gaps.is_empty(), "a gap with no cause");
+                assert_eq!(heard.has_ended, session.has_ended, "a wrong ending");
+            }
+        }
+        self.outcome
+    }
+
+    /// What holds besides where no bridge is in the way.
+    fn check_direct(&self, script: &Script, heard: &Heard, setup: &Setup) {
+        let has_wanted = |mut range: Range<u64>| range.any(|it| self.wants(script, it));
+        let has_ended = heard.has_ended.expect("a stream neither ended nor broke");
+        let is_late = heard.end == 0;
+        assert!(
+            !has_ended || is_late || !has_wanted(heard.end..script.count),
+            "an end came before the last messages"
+        );
+        let is_false = |gap: &Range<u64>| gap.start > 0 && !has_wanted(gap.clone());
+        let is_kept = !setup.is_lossy && setup.budget == usize::MAX && setup.stalls == 0.0;
+        assert!(
+            !is_kept || !heard.gaps.iter().any(is_false),
+            "a gap where nothing was missed"
+        );
+    }
+}

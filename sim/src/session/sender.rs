@@ -1,0 +1,258 @@
+//! The sending end of a session: a publisher's own, or a bridge's.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use verbus_proto::cursor::Cursor;
+use verbus_proto::log::Log;
+use verbus_proto::record::Kind;
+use verbus_proto::repair::Nanos;
+use verbus_proto::stream::{About, Absent, Control, Publication};
+use verbus_proto::topic::{Bound, Filter, Topic, Topics};
+
+use super::link::Link;
+use super::oracle::Script;
+use super::{Fault, GRACE, TICK, World};
+
+/// Frames that a link holds, on their way or unread.
+const WINDOW: usize = 12;
+const LINGER: Nanos = 40 * TICK;
+
+struct Connection {
+    key: u64,
+    subscriber: u64,
+    cursor: Cursor,
+    link: Rc<RefCell<Link>>,
+}
+
+/// What a subscriber says when it dials.
+pub struct Hello<'a> {
+    pub id: u64,
+    pub age: Nanos,
+    pub resume: Option<(u64, u64)>,
+    pub filter: &'a Filter,
+}
+
+pub struct Sender {
+    pub about: About,
+    pub address: usize,
+    /// What it publishes, unless it is a bridge's.
+    pub script: Option<Script>,
+    pub publication: Publication<u64>,
+    pub log: Log,
+    /// Changes whenever a subscriber begins to count.
+    pub joins: u64,
+    is_lossy: bool,
+    topics: Topics,
+    connections: Vec<Connection>,
+    absent: Absent,
+    keys: u64,
+    /// Subscribers to wait for, and for how long.
+    awaited: Option<(usize, Nanos)>,
+    /// Once it no longer listens: when it gives up on those who take nothing.
+    closes_at: Option<Nanos>,
+}
+
+impl Sender {
+    pub fn new(world: &mut World, address: usize, is_relay: bool) -> Self {
+        let about = About {
+            is_relay,
+            ..About::plain(world.rng.u64(1..))
+        };
+        world.oracle.begin_session(about.id, address, world.now);
+        Self {
+            about,
+            address,
+            script: None,
+            publication: Publication::new(about.id, world.now, GRACE),
+            log: Log::new(64 << 10, 0),
+            joins: 0,
+            is_lossy: world.setup.is_lossy,
+            topics: Topics::default(),
+            connections: Vec::new(),
+            absent: Absent::default(),
+            keys: 0,
+            awaited: None,
+            closes_at: None,
+        }
+    }
+
+    pub fn publisher(world: &mut World) -> Self {
+        let sender = Self::new(world, 0, false);
+        let script = Script::draw(sender.about.id, &world.setup, &mut world.rng);
+        world.oracle.begin_stream(script);
+        Self {
+            script: Some(script),
+            awaited: world.rng.bool().then_some((1, world.now + 4 * GRACE)),
+            ..sender
+        }
+    }
+
+    pub fn is_listening(&self) -> bool {
+        self.closes_at.is_none()
+    }
+
+    /// Takes a subscriber, and returns its link and its first message.
+    pub fn admit(&mut self, now: Nanos, hello: &Hello<'_>) -> (Rc<RefCell<Link>>, u64) {
+        let (id, has_first) = (hello.id, self.log.tail().position == 0);
+        let start = (self.publication).start(now, hello.age, hello.resume, has_first);
+        let old = self.connections.iter().position(|it| it.subscriber == id);
+        let present = old.map(|index| &self.connections[index].cursor);
+        self.absent.advance(&self.log, &self.topics);
+        let wish = (start, hello.filter.clone());
+        let (next, cursor) = self.absent.admit(id, wish, present, &self.log);
+        self.keys += 1;
+        let (owed, first) = (cursor.next_wanted(next), cursor.at().sequence);
+        self.publication.admit(self.keys, id, id, owed, first);
+        if let Some(old) = old.map(|index| self.connections.remove(index)) {
+            self.publication.remove(old.key, self.log.head().sequence);
+        }
+        let link = Rc::new(RefCell::new(Link {
+            progress: next,
+            ..Link::default()
+        }));
+        self.connections.push(Connection {
+            key: self.keys,
+            subscriber: id,
+            cursor,
+            link: Rc::clone(&link),
+        });
+        (link, next)
+    }
+
+    /// Appends a message, or returns false for want of room. Its topic is held only meanwhile, so
+    /// that ids are used again.
+    pub fn send(&mut self, now: Nanos, name: &str, bytes: &[u8]) -> bool {
+        self.absent.advance(&self.log, &self.topics);
+        let cursors = self.connections.iter().map(|it| it.cursor.at().position);
+        let start = self.publication.keeps_start_until().filter(|it| now < *it);
+        let held = cursors.chain(start.map(|_| 0)).min();
+        let held = held.filter(|_| !self.is_lossy).unwrap_or(u64::MAX);
+        if !self.log.make_room(bytes.len(), || held) {
+            return false;
+        }
+        let (name, schema) = (name.into(), 0);
+        let (head, tail) = (self.log.head().sequence, self.log.tail().sequence);
+        let bound = self.topics.bind(Topic { name, schema }, head, tail);
+        let (id, bound) = bound.expect("few topics");
+        if bound != Bound::Known {
+            let present = self.connections.iter_mut().map(|it| &mut it.cursor);
+            (present.chain(self.absent.cursors())).for_each(|it| it.rebind(id, &self.topics));
+        }
+        let fill = |body: &mut [u8]| body.copy_from_slice(bytes);
+        self.log.append(Kind::MESSAGE, id, bytes.len(), fill);
+        self.topics.release(id, head + 1);
+        true
+    }
+
+    /// Returns whether it lives on.
+    pub fn turn(&mut self, world: &mut World) -> bool {
+        self.serve(world);
+        let Some(script) = self.script else {
+            return true;
+        };
+        if world.happens(world.setup.kills) {
+            self.hang_up();
+            return false;
+        }
+        if let Some((count, until)) = self.awaited {
+            if self.publication.count() >= count {
+                self.publication.note_wait();
+                let keys = self.connections.iter().map(|it| (it.key, it.subscriber));
+                let counted = keys.filter(|(key, _)| self.publication.progress_of(*key).is_some());
+                (world.oracle).note_wait(self.about.id, counted.map(|(_, id)| id));
+            } else if world.now < until {
+                return true;
+            }
+            self.awaited = None;
+        }
+        for _ in 0..world.rng.u32(..60) {
+            let sequence = self.log.head().sequence;
+            let (topic, bytes) = script.message(sequence);
+            if sequence == script.count || !self.send(world.now, topic, &bytes) {
+                break;
+            }
+            let id = self.about.id;
+            world.oracle.note_sent(id, sequence, id, sequence);
+        }
+        self.log.head().sequence < script.count || self.close(world, script.is_closed)
+    }
+
+    /// Returns whether it is still closing.
+    fn close(&mut self, world: &mut World, cleanly: bool) -> bool {
+        let is_hasty =
+            world.has(Fault::WaitEndsGrace) && self.publication.keeps_start_until().is_none();
+        if world.now < self.publication.listens_until() && !is_hasty {
+            return true;
+        }
+        if self.is_listening() {
+            self.closes_at = Some(world.now + LINGER);
+            world.oracle.note_close(self.about.id, cleanly);
+            if cleanly || world.has(Fault::EndOnDrop) {
+                self.log.append_end();
+            }
+        }
+        let is_drained = |it: &Connection| {
+            it.cursor.is_caught_up(&self.log) && it.link.borrow().in_flight.is_empty()
+        };
+        let is_late = self.closes_at < Some(world.now) && !world.setup.is_lossless();
+        if !self.connections.iter().all(is_drained) && !is_late {
+            return true;
+        }
+        let (head, present) = (self.log.head().sequence, &self.connections);
+        let present = Vec::from_iter(present.iter().map(|it| it.subscriber));
+        (world.oracle).check_lost(self.about.id, &self.publication.lost(head), &present);
+        self.hang_up();
+        false
+    }
+
+    pub fn hang_up(&mut self) {
+        for connection in self.connections.drain(..) {
+            let link = &mut *connection.link.borrow_mut();
+            link.in_flight.clear();
+            link.is_closed = true;
+        }
+    }
+
+    /// Hears and feeds each subscriber.
+    fn serve(&mut self, world: &mut World) {
+        for index in (0..self.connections.len()).rev() {
+            let Connection {
+                key, cursor, link, ..
+            } = &mut self.connections[index];
+            let (key, mut link) = (*key, link.borrow_mut());
+            let before = self.publication.count();
+            (link.controls.drain(..)).for_each(|control| self.publication.hear(key, control));
+            if self.publication.count() > before {
+                self.joins += 1;
+            }
+            while cursor.waiting(&self.log, &self.topics) > 0
+                && link.in_flight.len() + link.arrived.len() < WINDOW
+            {
+                let mut frame = vec![0; 8 * world.rng.usize(48..1000)];
+                let len = cursor.pack(&self.log, &self.topics, &mut frame);
+                frame.truncate(len);
+                link.in_flight.push_back((frame, cursor.at().sequence));
+                world.has_moved = true;
+            }
+            let is_missed = link.missed_at.is_some_and(|time| time <= world.now);
+            drop(link);
+            if is_missed {
+                let connection = self.connections.remove(index);
+                self.lose(connection, world);
+            }
+        }
+    }
+
+    fn lose(&mut self, connection: Connection, world: &World) {
+        let (key, cursor) = (connection.key, connection.cursor);
+        if let Some(next) = self.publication.progress_of(key) {
+            let confirmed = Control::Progress(cursor.next_wanted(next));
+            self.publication.hear(key, confirmed);
+            if !world.has(Fault::ForgetfulResume) {
+                self.absent.insert(connection.subscriber, cursor);
+            }
+        }
+        self.publication.remove(key, self.log.head().sequence);
+    }
+}

@@ -1,0 +1,139 @@
+//! One run of a subscriber: its dialling, and its subscription.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use verbus_proto::inbound::Delivery;
+use verbus_proto::repair::Nanos;
+use verbus_proto::stream::{About, Arrivals, Control, Origin, Remains, Subscription, Waiting};
+use verbus_proto::topic::Filter;
+
+use super::link::{Link, LinkSource};
+use super::sender::Hello;
+use super::{Fault, TICK, World};
+
+pub struct Subscriber {
+    pub id: u64,
+    pub born: Nanos,
+    pub filter: Arc<Filter>,
+    pub subscription: Subscription<LinkSource>,
+    address: usize,
+    arrivals: Arrivals<LinkSource>,
+    /// The latest link to each session that may yet be reached.
+    links: BTreeMap<u64, (About, Rc<RefCell<Link>>)>,
+    clock: Rc<Cell<Nanos>>,
+    unread: usize,
+}
+
+impl Subscriber {
+    pub fn new(world: &mut World, address: usize, pattern: &str) -> Self {
+        let (filter, clock) = (Arc::new(Filter::new([pattern])), Rc::new(Cell::new(0)));
+        let time = Rc::clone(&clock);
+        let read_clock = Box::new(move || time.get());
+        Self {
+            id: world.rng.u64(1..),
+            born: world.now,
+            subscription: Subscription::new(Arc::clone(&filter), 1 << 20, read_clock),
+            filter,
+            address,
+            arrivals: Arrivals::new(world.setup.budget),
+            links: BTreeMap::new(),
+            clock,
+            unread: 0,
+        }
+    }
+
+    /// What its host does whether or not the application polls.
+    pub fn drive(&mut self, world: &mut World, may_dial: bool) {
+        for (about, link) in Vec::from_iter(self.links.values().cloned()) {
+            let mut state = link.borrow_mut();
+            if state.is_down {
+                continue;
+            }
+            while let Some((frame, next)) = state.in_flight.pop_front() {
+                state.arrived.push_back(frame);
+                world.oracle.note_arrival(about.id, self.id, next);
+            }
+            let (report, is_closed) = (Control::Progress(state.progress), state.is_closed);
+            state.controls.push(report);
+            drop(state);
+            if is_closed {
+                self.take_down(about, &link);
+            }
+        }
+        self.links
+            .retain(|id, (_, link)| !link.borrow().is_down || world.senders.contains_key(id));
+        if may_dial && !(world.has(Fault::FullTableDrops) && self.unread >= 4) {
+            self.dial(world);
+        }
+    }
+
+    fn take_down(&mut self, about: About, link: &Rc<RefCell<Link>>) {
+        link.borrow_mut().is_down = true;
+        self.arrivals.note_departure(about);
+        let cost = 1 + link.borrow().arrived.iter().map(Vec::len).sum::<usize>();
+        let reduce = |about, mut source| Remains::of(about, &mut source, &self.filter);
+        (self.arrivals).keep(|it| Rc::ptr_eq(&it.link, link), cost, reduce);
+    }
+
+    fn dial(&mut self, world: &mut World) {
+        let is_there = |it: &&mut super::Sender| it.address == self.address && it.is_listening();
+        for sender in world.senders.values_mut().filter(is_there) {
+            let (about, now) = (sender.about, world.now);
+            let last = self.links.get(&about.id).map(|(_, link)| link.borrow());
+            // It redials in every other tick.
+            if last.as_ref().is_some_and(|link| !link.is_down) || (now / TICK ^ self.id) & 1 == 0 {
+                continue;
+            }
+            let hello = Hello {
+                id: self.id,
+                age: now - self.born,
+                resume: last.map(|link| (about.id, link.progress)),
+                filter: &self.filter,
+            };
+            let (link, first) = sender.admit(now, &hello);
+            let head = sender.log.head().sequence;
+            world.oracle.note_link(about.id, self.id, first, head);
+            link.borrow_mut().controls.push(Control::Progress(first));
+            self.links.insert(about.id, (about, Rc::clone(&link)));
+            self.arrivals.push(about, LinkSource::new(link, first));
+            self.unread += 1;
+        }
+    }
+
+    /// Breaks every link. Each publisher finds that out within `delay`.
+    pub fn cut(&mut self, world: &mut World, delay: Nanos, says_goodbye: bool) {
+        for (about, link) in Vec::from_iter(self.links.values().cloned()) {
+            let mut state = link.borrow_mut();
+            if !state.is_down {
+                state.missed_at = Some(world.now + world.rng.u64(..=delay));
+                state
+                    .controls
+                    .extend(says_goodbye.then_some(Control::Goodbye));
+                drop(state);
+                self.take_down(about, &link);
+            }
+        }
+    }
+
+    pub fn is_ready(&self) -> bool {
+        let is_due = self.subscription.due().is_some();
+        is_due || self.subscription.is_ready() || !self.arrivals.is_empty()
+    }
+
+    pub fn poll(&mut self, now: Nanos, limit: usize, deliver: impl FnMut(&Origin, Delivery<'_>)) {
+        self.clock.set(now);
+        while self.subscription.takes_sources()
+            && let Some(arrival) = self.arrivals.pop()
+        {
+            self.unread -= 1;
+            match arrival.waiting {
+                Waiting::Whole(about, source) => self.subscription.add(about, source),
+                Waiting::Remains(remains) => self.subscription.add_remains(remains),
+            }
+        }
+        assert!(self.subscription.poll(limit, deliver) <= limit);
+    }
+}

@@ -1,0 +1,217 @@
+//! One publisher's ring, as a source of a subscription.
+
+use std::time::Instant;
+
+use verbus_mempool::ring::{self, Memory, Reader};
+use verbus_proto::inbound::{Bindings, Inbound};
+use verbus_proto::record::{self, Kind, Malformed, Record};
+use verbus_proto::stream::{NOTICE_LEN_MAX, Read, Source};
+use verbus_proto::topic::Topic;
+
+use super::ring_end::Gone;
+use super::slip::Slip;
+use crate::counters::Counter;
+use crate::error::protocol;
+use crate::site::Presence;
+use crate::subscriber::Tally;
+use crate::wakeup::Wakeup;
+
+/// Bounds a run through a ring that has much to read and nothing wanted.
+const STRETCHES_MAX: usize = 64;
+
+pub(crate) struct RingSource {
+    /// `None` until the writer admits us.
+    reader: Option<Reader>,
+    pub(super) gone: Gone,
+    pub(super) memory: Memory,
+    pub(super) slot: usize,
+    is_owed_all: bool,
+    is_relay: bool,
+    renamings: u64,
+    has_ended: bool,
+    writer: Wakeup,
+    tally: Tally,
+    presence: Presence,
+    slip: Slip,
+}
+
+/// What a publisher's welcome gives a subscriber.
+pub(super) struct Seat {
+    pub memory: Memory,
+    pub writer: Wakeup,
+    pub slot: usize,
+    pub is_owed_all: bool,
+    pub is_relay: bool,
+}
+
+impl RingSource {
+    pub(super) fn new(seat: Seat, presence: Presence) -> Self {
+        Self {
+            reader: None,
+            gone: Gone::default(),
+            memory: seat.memory,
+            slot: seat.slot,
+            is_owed_all: seat.is_owed_all,
+            is_relay: seat.is_relay,
+            renamings: 0,
+            has_ended: false,
+            writer: seat.writer,
+            tally: Tally::new(presence.site(), presence.row().clone()),
+            presence,
+            slip: Slip::default(),
+        }
+    }
+
+    #[cold]
+    fn start(&mut self, is_gone: bool) -> Read<'static> {
+        let options = &self.tally.site.address.options;
+        let admitted = Reader::admitted(&self.memory, self.slot, options.max_message, options.copy);
+        let Some((mut reader, first)) = admitted else {
+            return if is_gone {
+                Read::Broken(None)
+            } else {
+                Read::Empty
+            };
+        };
+        reader.allow_longer(NOTICE_LEN_MAX * usize::from(self.is_relay));
+        self.reader = Some(reader);
+        let owed = if self.is_owed_all { 0 } else { first };
+        Read::Start { owed, first }
+    }
+}
+
+impl Source for RingSource {
+    #[inline(always)]
+    fn run(
+        &mut self,
+        Inbound { bindings, next, .. }: &mut Inbound,
+        limit: usize,
+        mut deliver: impl FnMut(&Topic, u64, &[u8]),
+    ) -> (usize, bool) {
+        self.slip.before_poll();
+        let (mut left, mut stretches) = (limit, 0);
+        while let Some(reader) = &mut self.reader {
+            let (first, left_before, mut bytes_read) = (*next, left, 0);
+            let mut run = reader.run(next);
+            while left > 0
+                && let Some(found) = run.peek()
+            {
+                if let Some(topic) = bindings.wanted(found.topic) {
+                    let (sequence, bytes) = (run.pass(&found), found.bytes);
+                    (left, bytes_read) = (left - 1, bytes_read + bytes.len());
+                    deliver(topic, sequence, bytes);
+                } else if bindings.is_unwanted(found.topic) {
+                    run.pass(&found);
+                } else {
+                    break;
+                }
+            }
+            let ran_dry = run.is_dry();
+            drop(run);
+            if left < left_before {
+                (self.tally.row).count_received(left_before - left, bytes_read);
+            }
+            let is_dry = ran_dry || (left > 0 && !reader.is_ready());
+            if (is_dry || reader.must_publish()) && reader.publish(*next) {
+                self.writer.wake();
+            }
+            if is_dry && !self.gone.get() {
+                self.slip.ran_dry(*next, Instant::now);
+                return (limit - left, true);
+            } else if left == 0 || *next == first || stretches == STRETCHES_MAX {
+                break;
+            }
+            stretches += 1;
+        }
+        (limit - left, stretches == STRETCHES_MAX)
+    }
+
+    #[inline]
+    fn read(&mut self, bindings: &mut Bindings) -> Read<'_> {
+        // First, since something may be committed between our look and the hang-up.
+        let is_gone = self.gone.get();
+        if self.reader.is_none() {
+            return self.start(is_gone);
+        }
+        let is_over = is_gone || self.has_ended;
+        let Some(reader) = (self.reader.as_mut()).filter(|it| !self.has_ended && it.is_ready())
+        else {
+            return if is_over {
+                Read::Broken(None)
+            } else {
+                Read::Empty
+            };
+        };
+        if let Some(id) = reader.next_topic().filter(|id| !bindings.knows(*id)) {
+            look_up(&self.memory, reader, id, bindings);
+        }
+        match reader.read() {
+            Ok(ring::Read::Record(record)) => {
+                if record.kind == Kind::POSITION {
+                    let renamings = self.memory.renamings();
+                    if std::mem::replace(&mut self.renamings, renamings) != renamings {
+                        bindings.clear();
+                    }
+                }
+                self.has_ended = record.kind == Kind::END;
+                Read::Record(record)
+            }
+            Ok(ring::Read::TooLarge(start, len)) => Read::TooLarge(start, len),
+            // It was overtaken, and has moved on to a position record.
+            Ok(ring::Read::Empty) => Read::Record(Record {
+                kind: Kind::SKIP,
+                tag: 0,
+                body: &[],
+            }),
+            Err(fault) => Read::Broken(Some(fault)),
+        }
+    }
+
+    #[inline]
+    fn count(&mut self, len: usize) {
+        self.tally.row.count_received(1, len);
+    }
+
+    fn count_lost(&mut self, count: u64) {
+        self.tally.row.add(Counter::Lost, count);
+    }
+
+    fn note_too_large(&mut self, len: usize) {
+        self.tally.warn_too_large(len);
+    }
+
+    fn progress(&mut self, next: u64, has_ended: bool) {
+        if let Some(reader) = &mut self.reader
+            && (has_ended || reader.must_publish() || !reader.is_ready())
+            && reader.publish(next)
+        {
+            self.writer.wake();
+        }
+    }
+
+    #[inline]
+    fn is_ready(&self) -> bool {
+        let is_admitted = || self.memory.has_admitted(self.slot);
+        self.gone.get()
+            || self.has_ended
+            || (self.reader.as_ref()).map_or_else(is_admitted, Reader::is_ready)
+    }
+
+    fn is_gone(&self) -> bool {
+        self.gone.get()
+    }
+
+    fn close(mut self, has_ended: bool, fault: Option<Malformed>) {
+        self.presence.cause = fault.map(protocol).or((!has_ended).then(Gone::error));
+    }
+}
+
+/// Learns the name of the topic of the reader's next message. A faulty table leaves it unknown.
+#[cold]
+fn look_up(memory: &Memory, reader: &Reader, id: u32, bindings: &mut Bindings) {
+    let bytes = memory.topic(id).filter(|_| !reader.is_behind());
+    let record = record::read(&mut bytes.as_deref().unwrap_or_default());
+    if let Some(record) = record.ok().filter(|record| record.tag == id) {
+        let _ = bindings.bind(record);
+    }
+}
