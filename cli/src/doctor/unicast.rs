@@ -27,7 +27,15 @@ pub fn examine(context: &Context, address: &str, timeout: Duration, report: &mut
 }
 
 fn find_paths(address: &str, host: Option<IpAddr>, timeout: Duration, report: &mut Report) -> bool {
-    let paths = verbus::devices::reaching(address, timeout).unwrap_or_default();
+    let paths = match verbus::devices::reaching(address, timeout) {
+        // The address itself has been checked, so this is a host name that does not resolve.
+        Err(error) if error.kind() == ErrorKind::Invalid => {
+            let fix = "check the name with `getent hosts`";
+            (report.findings).push(Finding::problem("route", error.to_string(), fix));
+            return false;
+        }
+        paths => paths.unwrap_or_default(),
+    };
     report.paths = paths.iter().map(path_json).collect();
     report.findings.extend(paths.iter().map(describe_path));
     let is_routed =
