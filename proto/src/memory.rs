@@ -6,6 +6,11 @@ use std::fmt;
 /// It is over 32 MiB because glibc's malloc retunes itself when a smaller mapping is freed.
 const HEADROOM: usize = 33 << 20;
 
+/// Up to this size, which is that of a connection's buffers, less will do. So a process whose
+/// memory long messages have taken can still be reached.
+const MODEST: usize = 2 << 20;
+const MODEST_HEADROOM: usize = 6 << 20;
+
 /// A smaller allocation is not worth the system calls of a look at the headroom.
 const LARGE: usize = 256 << 10;
 
@@ -28,11 +33,15 @@ impl std::error::Error for OutOfMemory {}
 /// Fails unless `len` bytes could be allocated now, and leave the headroom.
 #[cold]
 pub fn check(len: usize) -> Result<(), OutOfMemory> {
-    let mut trial = Vec::<u8>::new();
-    let outcome = trial.try_reserve_exact(len.saturating_add(HEADROOM));
-    // The compiler would drop an allocation that nothing uses.
-    std::hint::black_box(trial);
-    outcome.map_err(|_| OutOfMemory(len))
+    let leaves = |headroom| {
+        let mut trial = Vec::<u8>::new();
+        let outcome = trial.try_reserve_exact(len.saturating_add(headroom));
+        // The compiler would drop an allocation that nothing uses.
+        std::hint::black_box(trial);
+        outcome.is_ok()
+    };
+    let fits = leaves(HEADROOM) || (len <= MODEST && leaves(MODEST_HEADROOM));
+    fits.then_some(()).ok_or(OutOfMemory(len))
 }
 
 /// Gives `items` a capacity of at least `capacity`.
