@@ -1,4 +1,4 @@
-"""Writes a feed to stdout as length-prefixed records, until it ends. Any loss is an error."""
+"""Writes a feed to stdout as length-prefixed records, until every publisher is done. Any loss is an error."""
 
 import argparse
 import sys

@@ -84,6 +84,8 @@ typedef enum verbus_event_kind {
   VERBUS_EVENT_WARNING = 7,
   // `count` events were discarded because nobody polled them.
   VERBUS_EVENT_OVERFLOW = 8,
+  // Under `?slow=block`, `peer` went without a goodbye, and had not confirmed `count` messages.
+  VERBUS_EVENT_SUBSCRIBER_LOST = 9,
 } verbus_event_kind;
 
 // What an item is.
@@ -94,7 +96,7 @@ typedef enum verbus_item_kind {
   VERBUS_ITEM_GAP = 2,
   // The publisher ended the stream, and everything before that has been seen.
   VERBUS_ITEM_END = 3,
-  // The publisher was lost before it ended the stream.
+  // The publisher was lost, or stopped without closing.
   VERBUS_ITEM_INTERRUPTED = 4,
 } verbus_item_kind;
 
@@ -141,6 +143,12 @@ typedef struct verbus_event {
 } verbus_event;
 
 typedef void (*verbus_on_event)(void *context, const struct verbus_event *event);
+
+// Names one message everywhere, behind a bridge too. As text it is "%016" PRIx64 ":%" PRIu64.
+typedef struct verbus_position {
+  uint64_t stream;
+  uint64_t sequence;
+} verbus_position;
 
 // A request.
 typedef struct verbus_request {
@@ -211,7 +219,8 @@ int verbus_client_cancel(struct verbus_client *client, uint64_t id);
 
 // Frees a handle of any type, in any order. Null is allowed.
 //
-// Freeing the last of a node and its publishers ends the stream, like verbus_node_close().
+// Freeing the last of a node and its publishers interrupts the stream, like verbus_node_abort():
+// only verbus_node_close() ends it.
 // Freeing a reply answers its request with an error.
 int verbus_free(void *handle);
 
@@ -232,7 +241,7 @@ int verbus_node_close(struct verbus_node *node);
 // The same for a stream that is incomplete: subscribers get VERBUS_ITEM_INTERRUPTED.
 int verbus_node_abort(struct verbus_node *node);
 
-// Hands the events since the last call to `callback`, and returns how many.
+// Hands the events since the last call to `callback`, and returns how many. It works after a close.
 int verbus_node_poll_events(struct verbus_node *node, verbus_on_event callback, void *context);
 
 // Makes a publisher of `topic`: words with dots between them. The first one starts listening.
@@ -265,6 +274,10 @@ int verbus_publisher_end_batch(struct verbus_publisher *publisher);
 // Tells subscribers that `count` messages were lost before they reached this publisher.
 int verbus_publisher_send_gap(struct verbus_publisher *publisher, uint64_t count);
 
+// Stores the position of the next message that any of the node's publishers sends.
+int verbus_publisher_next_position(struct verbus_publisher *publisher,
+                                   struct verbus_position *position);
+
 // Waits until the next message will reach `count` subscribers, and returns how many there are.
 int verbus_publisher_wait_for_subscribers(struct verbus_publisher *publisher,
                                           size_t count,
@@ -289,6 +302,9 @@ int verbus_reply_fail(struct verbus_reply *reply, const char *reason);
 // and lasts until the thread's next failure.
 const char *verbus_last_error(void);
 
+// The position of a message, or of the first one that a gap lacks. For null it is zeros.
+struct verbus_position verbus_item_position(const struct verbus_item *item);
+
 // Makes a subscriber to the topics that fit any of `count` patterns, in which `*` is one word and
 // a final `>` is one or more. It connects in the background, and again whenever it must.
 int verbus_subscriber_new(struct verbus_node *node,
@@ -301,6 +317,13 @@ int verbus_subscriber_poll(struct verbus_subscriber *subscriber,
                            size_t limit,
                            verbus_on_item callback,
                            void *context);
+
+// Returns 1 if every publisher is done: some stream has ended or been interrupted, none is open,
+// and nothing waits to be read. Ask after each poll, even one that handed over nothing.
+int verbus_subscriber_is_done(struct verbus_subscriber *subscriber);
+
+// Returns 1 if no stream stands interrupted: each has ended, or is still going.
+int verbus_subscriber_is_complete(struct verbus_subscriber *subscriber);
 
 // Waits, as `?wait=` says, until a poll of `handle` has something to do, or its refused send has
 // room. Returns 1 then, or 0 after the time-out. A signal does not end it.

@@ -5,6 +5,8 @@
 #define VERBUS_HPP
 
 #include <chrono>
+#include <cinttypes>
+#include <cstdio>
 #include <exception>
 #include <memory>
 #include <optional>
@@ -64,6 +66,19 @@ class Bytes {
  private:
   const void* data_;
   size_t size_;
+};
+
+// Names one message everywhere, behind a bridge too.
+struct Position : verbus_position {
+  bool operator==(const Position& other) const { return stream == other.stream && sequence == other.sequence; }
+  bool operator!=(const Position& other) const { return !(*this == other); }
+
+  // As the other languages write it.
+  std::string text() const {
+    char digits[40];
+    std::snprintf(digits, sizeof digits, "%016" PRIx64 ":%" PRIu64, stream, sequence);
+    return digits;
+  }
 };
 
 namespace detail {
@@ -157,6 +172,7 @@ class Item {
   std::string_view topic() const { return {item_.topic, item_.topic_len}; }
   uint64_t stream() const { return item_.stream; }
   uint64_t sequence() const { return item_.sequence; }
+  Position position() const { return {{item_.stream, item_.sequence}}; }
   uint64_t lost() const { return item_.lost; }
 
  private:
@@ -205,6 +221,12 @@ class Publisher : public detail::Waitable<verbus_publisher> {
     return Batch(get());
   }
 
+  Position next_position() const {
+    Position next{};
+    detail::check(verbus_publisher_next_position(get(), &next));
+    return next;
+  }
+
   size_t wait_for_subscribers(size_t count, Timeout timeout = forever) {
     return static_cast<size_t>(detail::check(verbus_publisher_wait_for_subscribers(get(), count, detail::ns(timeout))));
   }
@@ -221,6 +243,9 @@ class Subscriber : public detail::Waitable<verbus_subscriber> {
         [&](const verbus_item& item) { handler(Item(item)); },
         [&](verbus_on_item callback, void* context) { return verbus_subscriber_poll(get(), limit, callback, context); });
   }
+
+  bool is_done() const { return detail::check(verbus_subscriber_is_done(get())) == 1; }
+  bool is_complete() const { return detail::check(verbus_subscriber_is_complete(get())) == 1; }
 };
 
 // Answers one request, at once or later. Destroying it answers with an error.
@@ -306,16 +331,10 @@ class Client : public detail::Waitable<verbus_client> {
   }
 };
 
+// Only close() ends its stream. Destroying it and its publishers interrupts that.
 class Node : public detail::Waitable<verbus_node> {
  public:
   explicit Node(const std::string& address) : Waitable(detail::make<verbus_node>(verbus_node_new, address.c_str())) {}
-  Node(Node&&) = default;
-  Node& operator=(Node&&) = default;
-
-  // A stream that an exception cuts short must not look complete.
-  ~Node() {
-    if (get() && std::uncaught_exceptions() > exceptions_) verbus_node_abort(get());
-  }
 
   Publisher publisher(const std::string& topic) {
     return Publisher(detail::make<verbus_publisher>(verbus_publisher_new, get(), topic.c_str()));
@@ -362,9 +381,6 @@ class Node : public detail::Waitable<verbus_node> {
     void* const all[] = {handles.get()...};
     return detail::check(verbus_node_arm(get(), all, sizeof...(handles))) == 1;
   }
-
- private:
-  int exceptions_ = std::uncaught_exceptions();
 };
 
 }  // namespace verbus

@@ -154,7 +154,8 @@ pub(crate) fn with<T: Opaque>(
 
 /// Frees a handle of any type, in any order. Null is allowed.
 ///
-/// Freeing the last of a node and its publishers ends the stream, like verbus_node_close().
+/// Freeing the last of a node and its publishers interrupts the stream, like verbus_node_abort():
+/// only verbus_node_close() ends it.
 /// Freeing a reply answers its request with an error.
 #[unsafe(no_mangle)]
 pub extern "C" fn verbus_free(handle: *mut c_void) -> c_int {

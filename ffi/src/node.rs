@@ -112,6 +112,8 @@ pub enum verbus_event_kind {
     VerbusEventWarning = 7,
     /// `count` events were discarded because nobody polled them.
     VerbusEventOverflow = 8,
+    /// Under `?slow=block`, `peer` went without a goodbye, and had not confirmed `count` messages.
+    VerbusEventSubscriberLost = 9,
 }
 
 /// Something that happened to a node's connections. Fields that do not apply are "" or 0.
@@ -129,7 +131,7 @@ pub struct verbus_event {
 pub type verbus_on_event =
     Option<unsafe extern "C" fn(context: *mut c_void, event: *const verbus_event)>;
 
-/// Hands the events since the last call to `callback`, and returns how many.
+/// Hands the events since the last call to `callback`, and returns how many. It works after a close.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn verbus_node_poll_events(
     node: *mut verbus_node,
@@ -144,6 +146,9 @@ pub unsafe extern "C" fn verbus_node_poll_events(
                 Event::PeerUp(peer) => (VerbusEventPeerUp, Some(peer), peer.stream, 0),
                 Event::PeerDown { peer, .. } => (VerbusEventPeerDown, Some(peer), peer.stream, 0),
                 Event::SlowPeer { peer, lag, .. } => (VerbusEventSlowPeer, Some(peer), None, *lag),
+                Event::SubscriberLost {
+                    peer, undelivered, ..
+                } => (VerbusEventSubscriberLost, Some(peer), None, *undelivered),
                 Event::StreamEnded(stream) => (VerbusEventStreamEnded, None, Some(*stream), 0),
                 Event::Restarted { stream, .. } => (VerbusEventRestarted, None, Some(*stream), 0),
                 Event::Joined { .. } => (VerbusEventJoined, None, None, 0),

@@ -8,6 +8,7 @@ use crate::arguments::{create, duration, required, slice, text};
 use crate::handles::with;
 use crate::node::{endpoint, verbus_node};
 use crate::status::{Failure, Result};
+use crate::subscriber::verbus_position;
 
 /// Sends the messages of one topic. All the publishers of a node share one stream.
 pub struct verbus_publisher;
@@ -146,6 +147,22 @@ pub extern "C" fn verbus_publisher_end_batch(publisher: *mut verbus_publisher) -
 pub extern "C" fn verbus_publisher_send_gap(publisher: *mut verbus_publisher, count: u64) -> c_int {
     with(publisher, |publisher| {
         Ok(publisher.idle()?.send_gap(count).map(|()| 0)?)
+    })
+}
+
+/// Stores the position of the next message that any of the node's publishers sends.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn verbus_publisher_next_position(
+    publisher: *mut verbus_publisher,
+    position: *mut verbus_position,
+) -> c_int {
+    with(publisher, |publisher| {
+        let place = required("place for the position", std::ptr::NonNull::new(position))?;
+        let next = publisher.idle()?.next_position();
+        let (stream, sequence) = (next.stream.get(), next.sequence);
+        // SAFETY: the crate's contract.
+        unsafe { place.write(verbus_position { stream, sequence }) };
+        Ok(0)
     })
 }
 

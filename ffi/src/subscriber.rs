@@ -21,7 +21,7 @@ pub enum verbus_item_kind {
     VerbusItemGap = 2,
     /// The publisher ended the stream, and everything before that has been seen.
     VerbusItemEnd = 3,
-    /// The publisher was lost before it ended the stream.
+    /// The publisher was lost, or stopped without closing.
     VerbusItemInterrupted = 4,
 }
 
@@ -40,6 +40,24 @@ pub struct verbus_item {
     /// Counts from 0 across the stream's topics.
     pub sequence: u64,
     pub lost: u64,
+}
+
+/// Names one message everywhere, behind a bridge too. As text it is "%016" PRIx64 ":%" PRIu64.
+#[repr(C)]
+#[derive(Default)]
+pub struct verbus_position {
+    pub stream: u64,
+    pub sequence: u64,
+}
+
+/// The position of a message, or of the first one that a gap lacks. For null it is zeros.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn verbus_item_position(item: *const verbus_item) -> verbus_position {
+    // SAFETY: the crate's contract.
+    unsafe { item.as_ref() }.map_or_else(Default::default, |item| verbus_position {
+        stream: item.stream,
+        sequence: item.sequence,
+    })
 }
 
 impl verbus_item {
@@ -119,4 +137,17 @@ pub unsafe extern "C" fn verbus_subscriber_poll(
         });
         Ok(count as c_int)
     })
+}
+
+/// Returns 1 if every publisher is done: some stream has ended or been interrupted, none is open,
+/// and nothing waits to be read. Ask after each poll, even one that handed over nothing.
+#[unsafe(no_mangle)]
+pub extern "C" fn verbus_subscriber_is_done(subscriber: *mut verbus_subscriber) -> c_int {
+    with(subscriber, |subscriber| Ok(subscriber.is_done().into()))
+}
+
+/// Returns 1 if no stream stands interrupted: each has ended, or is still going.
+#[unsafe(no_mangle)]
+pub extern "C" fn verbus_subscriber_is_complete(subscriber: *mut verbus_subscriber) -> c_int {
+    with(subscriber, |subscriber| Ok(subscriber.is_complete().into()))
 }

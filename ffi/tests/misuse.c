@@ -45,6 +45,9 @@ static void refused_everywhere(void *bad, const char *words) {
   MISUSE(verbus_publisher_send_gap(bad, 1), words);
   MISUSE(verbus_publisher_wait_for_subscribers(bad, 0, 0), words);
   MISUSE(verbus_subscriber_poll(bad, 1, on_item, NULL), words);
+  MISUSE(verbus_subscriber_is_done(bad), words);
+  MISUSE(verbus_subscriber_is_complete(bad), words);
+  MISUSE(verbus_publisher_next_position(bad, NULL), words);
   MISUSE(verbus_reply_send(bad, "", 0), words);
   MISUSE(verbus_reply_fail(bad, ""), words);
   MISUSE(verbus_client_wait_for_server(bad, 0), words);
@@ -100,6 +103,8 @@ static void bad_arguments(void) {
   MISUSE(verbus_publisher_send(publisher, "", (size_t)-1, 0), "length");
   MISUSE(verbus_publisher_loan(publisher, 1, NULL), "null");
   GIVES(verbus_publisher_loan(publisher, (size_t)-1, &twice[2]), VERBUS_TOO_LARGE, "max_message");
+  MISUSE(verbus_publisher_next_position(publisher, NULL), "null");
+  OK(verbus_item_position(NULL).stream != 0);
   MISUSE(verbus_wait_any(twice, 2, 0), "twice");
   MISUSE(verbus_wait_any(twice, 0, 0), "1 to 64");
   MISUSE(verbus_wait_any(twice, VERBUS_WAIT_MAX + 1, 0), "1 to 64");

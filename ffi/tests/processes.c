@@ -3,6 +3,7 @@
 #define _POSIX_C_SOURCE 200809L
 
 #include <pthread.h>
+#include <signal.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -128,11 +129,42 @@ static void only_a_close_is_an_end(const char *place, char *how, const char *sto
   free_ends(ends);
 }
 
+static void read_nothing(Ends unused) {
+  (void)unused;
+  make(address, NULL, "a");
+  pause();
+}
+
+static void note_loss(void *count, const verbus_event *event) {
+  if (event->kind == VERBUS_EVENT_SUBSCRIBER_LOST && *event->peer) *(uint64_t *)count = event->count;
+}
+
+static void a_killed_subscriber_is_reported_lost(const char *place) {
+  static const char block[1000] = "";
+  Ends ends = make(place, "a", NULL);
+  verbus_position next;
+  uint64_t undelivered = 0;
+  pid_t reader;
+  strcpy(address, verbus_node_address(ends.node));
+  if ((reader = fork()) == 0) alarm(60), read_nothing(ends);
+  await_subscriber(ends);
+  while (verbus_publisher_send(ends.publisher, block, sizeof block, 200000000) == VERBUS_OK) continue;
+  OK(kill(reader, SIGKILL));
+  wait(NULL);
+  while (verbus_node_poll_events(ends.node, note_loss, &undelivered), !undelivered) GIVES(verbus_wait(ends.node, PATIENCE), 1, "");
+  OK(verbus_publisher_next_position(ends.publisher, &next));
+  OK(undelivered > next.sequence);
+  free_ends(ends);
+}
+
 int main(int count, char **arguments) {
   const char *place = arguments[count - 1];
   a_child_has_only_its_own_handles(place);
   a_subscriber_of_an_ended_thread_holds_nobody_back(place);
+  a_killed_subscriber_is_reported_lost(place);
   OK(pthread_barrier_init(&listening, NULL, 2) | pthread_key_create(&closing, close_node));
+  only_a_close_is_an_end(place, "free", "one!");
+  only_a_close_is_an_end(place, "leave", "one!");
   only_a_close_is_an_end(place, "close last", "one.");
   puts("passed");
 }

@@ -103,6 +103,26 @@ static void an_exception_costs_no_item_and_interrupts_a_stream() {
   }
 }
 
+static void positions_agree_and_only_a_close_completes_a_stream() {
+  for (const bool closes : {true, false}) {
+    std::optional<Pair> pair(std::in_place);
+    auto feed = std::move(pair->feed);
+    CHECK(pair->source.try_send_gap(2));
+    const auto next = pair->source.next_position();
+    pair->source.send("one");
+    CHECK(next.sequence == 2 && next != pair->source.next_position() && !feed.is_done());
+    if (closes) pair->node.close();
+    pair.reset();
+    Story story;
+    while (!feed.is_done()) {
+      CHECK(feed.wait(patience));
+      feed.poll(9, [&](verbus::Item item) { story.push_back(item.is_message() ? item.position().text() : told(item)); });
+    }
+    CHECK(story == Story({"2 lost from 0", next.text(), closes ? "end" : "interrupted"}) && feed.is_complete() == closes);
+  }
+  CHECK((verbus::Position{{0xc0ffee, 17}}.text() == "0000000000c0ffee:17"));
+}
+
 static void requests_end_once_and_a_descriptor_wakes_the_server() {
   verbus::Node node(place);
   auto server = node.server("desk");
@@ -141,6 +161,7 @@ int main(int count, char** arguments) {
   sends_loans_gaps_and_the_end_come_in_order();
   back_pressure_is_no_exception_and_loses_nothing();
   an_exception_costs_no_item_and_interrupts_a_stream();
+  positions_agree_and_only_a_close_completes_a_stream();
   requests_end_once_and_a_descriptor_wakes_the_server();
   lasting.emplace().source.send("last");
   std::cout << "passed\n";

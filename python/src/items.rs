@@ -4,9 +4,53 @@ use compact_str::CompactString;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use pyo3::{IntoPyObjectExt, ffi};
-use verbus::Item;
+use verbus::{Item, StreamId};
 
 use crate::buffer::export;
+use crate::errors::{failed, raise};
+
+/// Names one message everywhere, behind a bridge too.
+#[pyclass(frozen, eq, hash, module = "verbus")]
+#[derive(PartialEq, Eq, Hash)]
+pub struct Position(pub verbus::Position);
+
+#[pymethods]
+impl Position {
+    #[new]
+    fn new(stream: u64, sequence: u64) -> PyResult<Self> {
+        let stream =
+            StreamId::new(stream).ok_or_else(|| raise("InvalidError", "no stream is 0"))?;
+        Ok(Self(verbus::Position { stream, sequence }))
+    }
+
+    /// Reads what `str` gives: a stream's 16 hex digits, a colon and a number.
+    #[staticmethod]
+    fn parse(text: &str) -> PyResult<Self> {
+        text.parse().map(Self).map_err(failed)
+    }
+
+    #[getter]
+    fn stream(&self) -> u64 {
+        self.0.stream.get()
+    }
+
+    #[getter]
+    fn sequence(&self) -> u64 {
+        self.0.sequence
+    }
+
+    fn __getnewargs__(&self) -> (u64, u64) {
+        (self.stream(), self.sequence())
+    }
+
+    fn __str__(&self) -> String {
+        self.0.to_string()
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<Position {}>", self.0)
+    }
+}
 
 /// A published message. It has the buffer protocol.
 #[pyclass(frozen, module = "verbus")]
@@ -26,6 +70,11 @@ impl Message {
     #[getter]
     fn topic(&self) -> &str {
         &self.topic
+    }
+
+    #[getter]
+    fn position(&self) -> PyResult<Position> {
+        Position::new(self.stream, self.sequence)
     }
 
     unsafe fn __getbuffer__(
@@ -64,7 +113,7 @@ pub struct End {
     stream: u64,
 }
 
-/// The publisher was lost before it ended the stream.
+/// The publisher was lost, or stopped without closing.
 #[pyclass(frozen, get_all, module = "verbus")]
 pub struct Interrupted {
     pub stream: u64,
@@ -99,6 +148,8 @@ pub struct Event {
     kind: &'static str,
     text: String,
     peer: Option<String>,
+    /// The messages that a lost subscriber lacks or a slow peer is behind, or the events discarded.
+    count: u64,
 }
 
 #[pymethods]
@@ -115,6 +166,7 @@ impl From<verbus::Event> for Event {
             PeerUp(peer) => ("peer_up", Some(peer)),
             PeerDown { peer, .. } => ("peer_down", Some(peer)),
             SlowPeer { peer, .. } => ("slow_peer", Some(peer)),
+            SubscriberLost { peer, .. } => ("subscriber_lost", Some(peer)),
             StreamEnded(_) => ("stream_ended", None),
             Restarted { .. } => ("restarted", None),
             Joined { .. } => ("joined", None),
@@ -122,8 +174,15 @@ impl From<verbus::Event> for Event {
             Overflow(_) => ("overflow", None),
             _ => ("other", None),
         };
+        let count = match event {
+            SubscriberLost { undelivered, .. } => undelivered,
+            SlowPeer { lag, .. } => lag,
+            Overflow(count) => count,
+            _ => 0,
+        };
         Self {
             kind,
+            count,
             text: event.to_string(),
             peer: peer.map(|peer| peer.remote.clone()),
         }

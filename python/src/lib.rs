@@ -21,7 +21,7 @@ mod _native {
     #[pymodule_export]
     use super::{
         client::Client,
-        items::{End, Event, Gap, Interrupted, Message},
+        items::{End, Event, Gap, Interrupted, Message, Position},
         node::Node,
         publisher::Publisher,
         server::{Request, Server},

@@ -78,8 +78,9 @@ impl<T> Local<T> {
         raise(class, format!("this {} {cause}", self.kind.name()))
     }
 
+    /// The handle, unless it is closed.
     #[inline(always)]
-    fn slot(&self) -> PyResult<RefMut<'_, Option<T>>> {
+    pub fn slot(&self) -> PyResult<RefMut<'_, Option<T>>> {
         if !self.owner.is_current() {
             let cause = match self.is_inherited() {
                 true => "was made before a fork, and belongs to the parent; make a new Node",

@@ -2,6 +2,7 @@
 
 use std::cell::RefMut;
 use std::os::fd::{AsRawFd, RawFd};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pyo3::exceptions::{PySystemExit, PyTypeError};
 use pyo3::prelude::*;
@@ -18,8 +19,10 @@ use crate::subscriber::Subscriber;
 use crate::waiting::Patience;
 
 /// Makes the publishers, subscribers, servers and clients of one address, for this thread.
+///
+/// Only `close`, or leaving `with` without a failure, ends its stream. Anything else interrupts it.
 #[pyclass(frozen, module = "verbus")]
-pub struct Node(Local<Open>);
+pub struct Node(Local<Open>, Mutex<Vec<Event>>);
 
 struct Open {
     node: verbus::Node,
@@ -52,11 +55,17 @@ impl Node {
         };
         let ended = unlocked(py, move || {
             let ended = end_stream(&open.node);
+            *self.last_events() = events_of(&open.node);
             open.endpoints.close();
             drop((open.node, open.doorbell));
             ended
         });
         ended.map_err(failed)
+    }
+
+    /// The events that were unread when it closed. A subscriber may be lost in the close itself.
+    fn last_events(&self) -> MutexGuard<'_, Vec<Event>> {
+        self.1.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn doorbell(&self) -> PyResult<Doorbell> {
@@ -75,7 +84,7 @@ impl Node {
             endpoints: Group::default(),
             doorbell: None,
         };
-        Ok(Self(Local::new(py, Kind::Node, open)))
+        Ok(Self(Local::new(py, Kind::Node, open), Mutex::default()))
     }
 
     /// The address without its options. Once the node listens, it has the real port in place of 0.
@@ -109,14 +118,12 @@ impl Node {
             .map(Client)
     }
 
-    /// The events since the last call.
+    /// The events since the last call. It works after a close.
     fn events(&self) -> PyResult<Vec<Event>> {
-        let mut events = Vec::new();
-        self.0
-            .get()?
-            .node
-            .poll_events(|event| events.push(event.into()));
-        Ok(events)
+        Ok(match &*self.0.slot()? {
+            Some(open) => events_of(&open.node),
+            None => std::mem::take(&mut self.last_events()),
+        })
     }
 
     /// Waits until all that the publishers accepted has reached every subscriber's host.
@@ -163,6 +170,12 @@ impl Node {
             self.abort(py)
         }
     }
+}
+
+fn events_of(node: &verbus::Node) -> Vec<Event> {
+    let mut events = Vec::new();
+    node.poll_events(|event| events.push(event.into()));
+    events
 }
 
 /// Whether the arguments of `__exit__` tell of no exception, or of an exit with status 0.

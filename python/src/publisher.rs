@@ -5,6 +5,7 @@ use verbus::SendError;
 
 use crate::buffer::with_buffer;
 use crate::errors::not_sent;
+use crate::items::Position;
 use crate::local::Local;
 use crate::waiting::Patience;
 
@@ -56,6 +57,12 @@ impl Publisher {
         Patience::new(timeout)?.in_slices(py, &self.0, |publisher, slice| {
             publisher.wait_for_subscribers(count, slice)
         })
+    }
+
+    /// The position of the next message that any of the node's publishers sends.
+    #[getter]
+    fn next_position(&self) -> PyResult<Position> {
+        Ok(Position(self.0.get()?.next_position()))
     }
 
     /// How many subscribers the node's stream has, whatever their patterns.

@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::errors::raise;
-use crate::items::{End, Gap, Interrupted, Message, to_python};
+use crate::items::{Gap, Interrupted, Message, to_python};
 use crate::local::Local;
 use crate::waiting::Patience;
 
@@ -36,16 +36,19 @@ impl Subscriber {
     fn next_item<'py>(&self, py: Python<'py>, patience: &Patience) -> PyResult<Bound<'py, PyAny>> {
         match self.waiting_item(py)? {
             Some(item) => Ok(item),
-            None => self.await_item(py, patience),
+            None => self.await_some(py, patience, |subscriber| poll_one(py, subscriber)),
         }
     }
 
     #[cold]
-    fn await_item<'py>(&self, py: Python<'py>, patience: &Patience) -> PyResult<Bound<'py, PyAny>> {
+    fn await_some<R>(
+        &self,
+        py: Python<'_>,
+        patience: &Patience,
+        attempt: impl FnMut(&mut verbus::Subscriber) -> PyResult<Option<R>>,
+    ) -> PyResult<R> {
         let total = patience.total;
-        let item = patience
-            .clone()
-            .retry(py, &self.0, |subscriber| poll_one(py, subscriber))?;
+        let item = patience.clone().retry(py, &self.0, attempt)?;
         item.ok_or_else(|| raise("TimedOutError", format!("nothing came in {total:?}")))
     }
 }
@@ -104,14 +107,28 @@ impl Subscriber {
         Ok(batch.unwrap_or_default())
     }
 
-    /// Iterates over messages until a stream ends, and raises if any are lost.
+    /// Iterates over messages until every publisher is done, and raises if any are lost.
     #[pyo3(signature = (timeout=None))]
     fn messages(this: Py<Self>, timeout: Option<f64>) -> PyResult<Messages> {
         Ok(Messages {
             subscriber: this,
             patience: Patience::new(timeout)?,
-            has_ended: AtomicBool::new(false),
+            has_seen_end: AtomicBool::new(false),
+            is_done: AtomicBool::new(false),
         })
+    }
+
+    /// Whether every publisher is done: some stream has ended or been interrupted, none is open,
+    /// and nothing waits to be read. Ask after each receive, even one that found nothing.
+    #[getter]
+    fn is_done(&self) -> PyResult<bool> {
+        Ok(self.0.get()?.is_done())
+    }
+
+    /// Whether no stream stands interrupted: each has ended, or is still going.
+    #[getter]
+    fn is_complete(&self) -> PyResult<bool> {
+        Ok(self.0.get()?.is_complete())
     }
 
     /// Disconnects.
@@ -143,7 +160,8 @@ pub struct Messages {
     subscriber: Py<Subscriber>,
     /// Never started: each wait has a copy of its own.
     patience: Patience,
-    has_ended: AtomicBool,
+    has_seen_end: AtomicBool,
+    is_done: AtomicBool,
 }
 
 #[pymethods]
@@ -153,26 +171,51 @@ impl Messages {
     }
 
     fn __next__<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
-        if self.has_ended.load(Relaxed) {
-            return Ok(None);
+        loop {
+            let item = match self.has_seen_end.load(Relaxed) {
+                false => self.subscriber.get().next_item(py, &self.patience)?,
+                true => match self.item_unless_done(py)? {
+                    Some(item) => item,
+                    None => return Ok(None),
+                },
+            };
+            if item.is_exact_instance_of::<Message>() {
+                return Ok(Some(item));
+            }
+            raise_if_loss(&item)?;
+            self.has_seen_end.store(true, Relaxed);
         }
-        let item = self.subscriber.get().next_item(py, &self.patience)?;
-        if item.is_exact_instance_of::<Message>() {
-            return Ok(Some(item));
-        } else if let Ok(gap) = item.cast_exact::<Gap>() {
-            let Gap { stream, count, .. } = gap.get();
-            let cause = format!("{count} messages of stream {stream:016x} were lost");
-            let error = raise("MessagesLostError", cause);
-            error.value(py).setattr("gap", gap)?;
-            return Err(error);
-        } else if let Ok(interrupted) = item.cast_exact::<Interrupted>() {
-            let stream = interrupted.get().stream;
-            let cause = format!("the publisher of stream {stream:016x} was lost before it ended");
-            return Err(raise("PeerLostError", cause));
-        } else if item.is_exact_instance_of::<End>() {
-            self.has_ended.store(true, Relaxed);
-            return Ok(None);
-        }
-        Ok(Some(item))
     }
+}
+
+impl Messages {
+    /// Until a stream has ended, an interruption leaves it waiting for the publisher to come back.
+    fn item_unless_done<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
+        if self.is_done.load(Relaxed) {
+            return Ok(None);
+        }
+        let subscriber = self.subscriber.get();
+        let item = subscriber.await_some(py, &self.patience, |subscriber| {
+            let item = poll_one(py, subscriber)?;
+            Ok((item.is_some() || subscriber.is_done()).then_some(item))
+        })?;
+        self.is_done.store(item.is_none(), Relaxed);
+        Ok(item)
+    }
+}
+
+#[cold]
+fn raise_if_loss(item: &Bound<'_, PyAny>) -> PyResult<()> {
+    if let Ok(gap) = item.cast_exact::<Gap>() {
+        let Gap { stream, count, .. } = gap.get();
+        let cause = format!("{count} messages of stream {stream:016x} were lost");
+        let error = raise("MessagesLostError", cause);
+        error.value(item.py()).setattr("gap", gap)?;
+        return Err(error);
+    } else if let Ok(interrupted) = item.cast_exact::<Interrupted>() {
+        let stream = interrupted.get().stream;
+        let cause = format!("the publisher of stream {stream:016x} was lost before it ended");
+        return Err(raise("PeerLostError", cause));
+    }
+    Ok(())
 }

@@ -2,7 +2,9 @@
 
 import ctypes
 import gc
+import pickle
 import select
+import signal
 import threading
 
 import numpy as np
@@ -44,6 +46,57 @@ def test_items_come_in_order(node, source, feed):
     assert isinstance(end, verbus.End)
     with pytest.raises(verbus.ClosedError):
         source.send(b"late")
+
+
+def test_a_message_has_the_position_that_its_publisher_foretold(source, feed):
+    source.send_gap(3)
+    foretold = source.next_position
+    source.send(b"")
+    _gap, message = feed.receive(PATIENCE), feed.receive(PATIENCE)
+    assert {message.position, verbus.Position(message.stream, 3), pickle.loads(pickle.dumps(foretold))} == {foretold}
+    assert str(foretold) == f"{message.stream:016x}:3" and verbus.Position.parse(str(foretold)) == foretold
+    assert source.next_position != foretold and source.next_position.sequence == 4
+    for bad in lambda: verbus.Position.parse("17"), lambda: verbus.Position(0, 1):
+        with pytest.raises(verbus.InvalidError, match="stream"):
+            bad()
+
+
+@pytest.mark.parametrize("last", ["close", "abort"])
+def test_messages_reads_until_every_publisher_is_done(last):
+    feed, nodes = verbus.Node("shm://several").subscriber("a"), [verbus.Node("shm://several?grace=0") for _ in "12"]
+    sources, messages = [node.publisher("a") for node in nodes], feed.messages(PATIENCE)
+    for source in sources:
+        source.wait_for_subscribers(1, PATIENCE)
+        source.send(b"first")
+        assert next(messages).data == b"first"
+    nodes[0].close()
+    # The other's message comes only once that end has been read.
+    signal.signal(signal.SIGALRM, lambda *_: sources[1].send(b"last"))
+    signal.setitimer(signal.ITIMER_REAL, 0.1)
+    assert next(messages).data == b"last" and not feed.is_done
+    getattr(nodes[1], last)()
+    if last == "abort":
+        with pytest.raises(verbus.PeerLostError):
+            next(messages)
+    assert list(messages) == [] and feed.is_done and feed.is_complete == (last == "close")
+
+
+def test_messages_goes_on_after_an_interruption_when_the_publisher_is_back():
+    messages = verbus.Node("shm://back").subscriber("a").messages(PATIENCE)
+
+    def run(ending):
+        node = verbus.Node("shm://back?grace=0")
+        source = node.publisher("a")
+        source.wait_for_subscribers(1, PATIENCE)
+        source.send(ending.encode())
+        getattr(node, ending)()
+
+    run("abort")
+    assert next(messages).data == b"abort"
+    with pytest.raises(verbus.PeerLostError):
+        next(messages)
+    threading.Timer(0.1, run, ["close"]).start()
+    assert [message.data for message in messages] == [b"close"]
 
 
 def test_messages_raises_on_loss_and_goes_on(node, source, feed):

@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 
-use verbus::{Context, ErrorKind};
+use verbus::{Context, ErrorKind, Position, StreamId};
 
 use crate::harness::Seen::{End, Interrupted, Messages};
 use crate::harness::*;
@@ -17,7 +17,8 @@ conformance! {
         a_child_makes_its_own_nodes_whatever_other_threads_were_doing,
         a_child_does_not_keep_its_parents_subscriber_or_address,
         a_killed_publisher_is_missed_though_its_child_lives,
-        a_subscriber_whose_thread_has_ended_holds_nobody_back;
+        a_subscriber_whose_thread_has_ended_holds_nobody_back,
+        a_child_can_neither_use_nor_end_its_parents_relay;
     unicast:
         a_child_can_neither_ask_nor_answer_for_its_parent;
     // XRC needs the stand-in, which has descriptors of its own.
@@ -79,6 +80,24 @@ fn a_child_can_neither_use_nor_end_its_parents_stream(place: &Place) {
         source.await_subscribers(2);
         source.close();
         assert_eq!(feed.read_stops(1), [Messages(0..100), End]);
+    });
+}
+
+fn a_child_can_neither_use_nor_end_its_parents_relay(place: &Place) {
+    place.alone(|place, _| {
+        let (node, stream) = (place.node(""), StreamId::random());
+        let (relay, mut feed) = (node.relay().unwrap(), place.feed(""));
+        relay.wait_for_subscribers(1, PATIENCE).unwrap();
+        let at = |sequence| Position { stream, sequence };
+        let (child, (node, mut relay)) = Fork::with((node, relay), |(_node, mut relay)| {
+            assert_refused(|| relay.send(at(0), "data", 0, b"child"));
+            assert_refused(|| relay.end(stream));
+        });
+        child.finish();
+        relay.send(at(0), "data", 0, &payload(0, 16)).unwrap();
+        relay.end(stream).unwrap();
+        node.close().unwrap();
+        assert_eq!(feed.read_stops(1), [Messages(0..1), End]);
     });
 }
 
