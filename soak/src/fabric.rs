@@ -12,6 +12,9 @@ const GROUP: &str = "239.1.1.1";
 /// Below the ephemeral range, so that a port stays free while its listener restarts.
 const FIRST_PORT: usize = 17_000;
 
+/// How far above its channel's port a bridge listens.
+const BRIDGES: usize = 100;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Fabric {
     Shm,
@@ -56,17 +59,25 @@ impl Fabric {
         }
     }
 
-    /// Its buffers are small, so that a short fault is enough to fill or overrun them.
-    pub fn address(self, part: &Part, wire: &Wire, liveness_seconds: u64) -> String {
-        let (scheme, port) = (self.scheme(), FIRST_PORT + part.channel);
-        let (ip, liveness) = (wire.ip(End::Far), format!("liveness={liveness_seconds}s"));
+    /// The address of `part`'s channel, or of its bridge. Its buffers are small, so that a short
+    /// fault is enough to fill or overrun them.
+    pub fn address(
+        self,
+        part: &Part,
+        of_bridge: bool,
+        wire: &Wire,
+        liveness_seconds: u64,
+    ) -> String {
+        let (number, listener) = match of_bridge {
+            true => (BRIDGES + part.channel, End::Near),
+            false => (part.channel, End::Far),
+        };
+        let (scheme, port) = (self.scheme(), FIRST_PORT + number);
+        let (ip, liveness) = (wire.ip(listener), format!("liveness={liveness_seconds}s"));
         if self == Self::Shm {
-            format!("{scheme}://soak-{}?ring=64KiB&in_flight=64", part.channel)
+            format!("{scheme}://soak-{number}?ring=64KiB&in_flight=64")
         } else if self.is_group() {
-            let options = format!(
-                "iface={}&history=512KiB&window=128",
-                wire.ip(part.role.end())
-            );
+            let options = format!("iface={}&history=512KiB&window=128", wire.ip(part.end()));
             format!("{scheme}://{GROUP}:{port}?ring=64KiB&{options}&{liveness}")
         } else {
             format!("{scheme}://{ip}:{port}?ring=64KiB&in_flight=64&{liveness}")

@@ -42,7 +42,7 @@ const EXAMPLES: &str = "Examples:
   verbus-soak --seconds 1200
   lab/run -n 1 -c 2 -w -t 900 'target/release/verbus-soak --seconds 600 --small --rate 20 --liveness 5'";
 
-/// Runs publishers, subscribers, servers and clients through seeded faults, and checks that nothing
+/// Runs publishers, bridges, subscribers, servers and clients through seeded faults, and checks that nothing
 /// is lost in silence, that traffic resumes, and that memory and descriptors stay flat.
 #[derive(Debug, Parser)]
 #[command(name = "verbus-soak", version, after_help = EXAMPLES)]
@@ -65,7 +65,7 @@ struct Options {
     /// Messages a second from each publisher, or 0 for no limit. Clients send a quarter of it
     #[arg(long, default_value_t = 1000)]
     rate: u32,
-    /// Run five processes instead of ten, for a slow machine. It cannot show a listener's leaks
+    /// Run nine processes instead of sixteen, for a slow machine. It cannot show a listener's leaks
     #[arg(long)]
     small: bool,
     /// Every node's `liveness`, in seconds. Faults last up to one and a half times as long

@@ -7,7 +7,7 @@ use std::time::Duration;
 use clap::ValueEnum;
 use fastrand::Rng;
 
-use crate::cast::{self, Part, Role};
+use crate::cast::{self, Part, Role, Trait};
 use crate::fabric::Fabric;
 use crate::wire::{Damage, End};
 use crate::{Options, Result, word};
@@ -42,7 +42,7 @@ impl Kind {
     }
 }
 
-/// What a publisher does about slow subscribers.
+/// What a publisher or a bridge does about slow subscribers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Policy {
     Block,
@@ -64,7 +64,9 @@ pub enum Step {
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Start(part, Policy::Drop) if part.role == Role::Publisher => {
+            Self::Start(part, Policy::Drop)
+                if matches!(part.role, Role::Publisher | Role::Bridge) =>
+            {
                 write!(f, "start {} with slow=drop", part.name)
             }
             Self::Start(part, _) => write!(f, "start {}", part.name),
@@ -139,7 +141,7 @@ impl Plan {
             random: Rng::with_seed(seed ^ (fabric as u64) << 56),
             liveness: Duration::from_secs(options.liveness),
             kinds,
-            mortals: Deck::new(parts.iter().copied().filter(|part| part.is_mortal)),
+            mortals: Deck::new(parts.iter().copied().filter(|part| part.is(Trait::Mortal))),
             everyone: Deck::new(parts.into_iter()),
             dealt: BTreeMap::new(),
         })

@@ -27,6 +27,14 @@ pub enum Fate {
     Unknown,
 }
 
+/// How a publisher stops a stream. Only a close ends it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stop {
+    Close,
+    Abort,
+    Drop,
+}
+
 /// An `id` names a stream, or a conversation: one client's requests to one lane.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Report {
@@ -44,15 +52,17 @@ pub enum Report {
     Interrupted {
         id: u64,
     },
-    /// A publisher closed its stream after `count` messages.
-    Closed {
+    /// A publisher stopped its stream after `count` messages, when it had `subscribers`.
+    Stopped {
         id: u64,
+        how: Stop,
         count: u64,
+        subscribers: usize,
         is_flushed: bool,
     },
     /// A publisher's number of subscribers has changed.
     Subscribers(usize),
-    /// A publisher saw a subscriber go.
+    /// A publisher or a bridge saw a subscriber go.
     Departure,
     /// The process did not run for so long that its peers may have given it up.
     Stalled,

@@ -9,7 +9,7 @@ use std::{env, fmt};
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-use crate::cast::{self, Part, Role};
+use crate::cast::{self, Part, Role, Trait};
 use crate::fabric::Fabric;
 use crate::ledger::{Ledger, Requests, Streams};
 use crate::levels::{History, Levels};
@@ -66,14 +66,14 @@ impl<'a> Stage<'a> {
         options: &'a Options,
         interrupted: &'a AtomicBool,
     ) -> Result<Self> {
+        let parts = cast::parts(fabric, options.small);
         let ledger = |part: &Part| -> Box<dyn Ledger> {
             match part.role.is_pub_sub() {
-                true => Box::<Streams>::default(),
+                true => Box::new(Streams::new(cast::audience(&parts, part.channel))),
                 false => Box::<Requests>::default(),
             }
         };
         let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
-        let parts = cast::parts(fabric, options.small);
         Ok(Self {
             fabric,
             wire,
@@ -168,19 +168,26 @@ impl<'a> Stage<'a> {
     }
 
     fn start(&mut self, part: &'static Part, policy: Policy) -> Result<()> {
-        let address = self.fabric.address(part, self.wire, self.options.liveness);
+        let (fabric, liveness) = (self.fabric, self.options.liveness);
+        let address = |of_bridge| fabric.address(part, of_bridge, self.wire, liveness);
+        let slow = match policy {
+            Policy::Block => "&slow=block",
+            Policy::Drop => "&slow=drop",
+        };
         let task = Task {
             role: part.role,
-            address: match (part.role, policy) {
-                (Role::Publisher, Policy::Block) => address + "&slow=block",
-                (Role::Publisher, Policy::Drop) => address + "&slow=drop",
-                _ => address,
+            traits: part.traits.into(),
+            address: match part.role {
+                Role::Publisher => address(false) + slow,
+                _ => address(part.is(Trait::Bridged)),
             },
+            onward: (part.role == Role::Bridge).then(|| address(true) + slow),
+            audience: cast::audience(&self.parts, part.channel),
             rate: self.options.rate,
             liveness: self.liveness(),
             sabotage: self.options.sabotage,
         };
-        let mut command = self.wire.command(part.role.end(), &env::current_exe()?);
+        let mut command = self.wire.command(part.end(), &env::current_exe()?);
         command.env("VERBUS_DIR", self.directory.path());
         if let (Fabric::Xrc, Some(stand_in)) = (self.fabric, env::var_os("LAB_XRC")) {
             command.env("LD_PRELOAD", stand_in);
@@ -221,7 +228,7 @@ impl<'a> Stage<'a> {
         let start = Instant::now();
         self.await_workers("start", |process| process.is_ready)?;
         self.roll_call()?;
-        self.ledgers.values_mut().for_each(|ledger| ledger.mark());
+        (self.ledgers.values_mut()).for_each(|ledger| ledger.mark(self.is_calm));
         self.await_traffic("traffic did not resume")?;
         self.totals.slowest_recovery = self.totals.slowest_recovery.max(start.elapsed());
         self.note("traffic flows".into());
@@ -265,7 +272,7 @@ impl<'a> Stage<'a> {
             process.order(Order::Measure);
         }
         self.await_workers("answer", |process| process.levels.is_some())?;
-        let lasting = self.parts.iter().filter(|part| !part.is_mortal);
+        let lasting = self.parts.iter().filter(|part| !part.is(Trait::Mortal));
         Ok(lasting
             .filter_map(|part| Some((part.name, self.processes[part.name].levels?)))
             .collect())

@@ -6,6 +6,11 @@ use fastrand::Rng;
 
 pub const TOPICS: [&str; 3] = ["soak.quotes", "soak.trades", "soak.news.long"];
 
+/// It fits the last topic alone, which is rare.
+pub const NARROW_PATTERN: &str = "soak.news.*";
+const RARE_FIRST: u64 = 5;
+const RARE_EVERY: u64 = 16;
+
 /// A paced sender wakes for about this many messages, since waking is most of a light load's cost.
 const BURST: f64 = 20.0;
 const TICK_MIN: Duration = Duration::from_millis(5);
@@ -35,7 +40,18 @@ pub fn is_body(id: u64, number: u64, bytes: &[u8]) -> bool {
 }
 
 pub fn topic_index(number: u64) -> usize {
-    (number % TOPICS.len() as u64) as usize
+    match first_wanted(number, true) == number {
+        true => 2,
+        false => (number % 2) as usize,
+    }
+}
+
+/// The first message from `number` on that a subscriber is to get.
+pub fn first_wanted(number: u64, is_narrow: bool) -> u64 {
+    match is_narrow {
+        true => RARE_FIRST + (number.saturating_sub(RARE_FIRST)).next_multiple_of(RARE_EVERY),
+        false => number,
+    }
 }
 
 /// Allows a number of sends a second. What a stall has missed is not made up for.

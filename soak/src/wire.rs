@@ -20,9 +20,9 @@ const TABLE: &str = "table netdev verbus_soak";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum End {
-    /// Subscribers and clients.
+    /// Subscribers, bridges and clients.
     Near,
-    /// Publishers and servers.
+    /// Publishers, servers, and the subscribers of bridges.
     Far,
 }
 

@@ -51,6 +51,8 @@ fn each_broken_promise_fails_the_run() {
         ("corrupt", "is not what was sent"),
         ("gap", "lost 1..2 of a lossless stream"),
         ("truncate", "delivered plus lost is"),
+        ("end", "ended, though nobody closed it"),
+        ("vanish --patience 2", "has had nothing of stream"),
         ("stall --patience 1", "gets no new messages"),
         ("forget --patience 2", "request 1 has not ended"),
         ("resend", "request 1 was served twice"),
@@ -95,7 +97,7 @@ fn no_process_outlives_the_run_however_it_ends() {
         let (mut run, workers) = start_and_freeze(temporary.path());
         kill_process(Pid::from_child(&run), signal).unwrap();
         assert!(!run.wait().unwrap().success());
-        assert_eq!(workers.len(), 10);
+        assert_eq!(workers.len(), 16);
         // A zombie, which waits for whoever has adopted it, has no program.
         let runs = |process| std::fs::read_link(format!("/proc/{process}/exe")).is_ok();
         wait_for("the workers to die", || {

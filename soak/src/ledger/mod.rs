@@ -4,6 +4,7 @@
 //! of them is either symmetric, or waits until traffic has resumed.
 
 mod numbers;
+mod reading;
 mod requests;
 mod streams;
 
@@ -26,8 +27,8 @@ pub trait Ledger {
 
     fn enter(&mut self, part: &'static Part, report: &Report) -> Verdict;
 
-    /// Notes how much has been sent by the end of a fault.
-    fn mark(&mut self);
+    /// Notes how much has been sent by the end of a fault. `is_calm` is as for `end_round`, so far.
+    fn mark(&mut self, is_calm: bool);
 
     /// What has yet to happen before traffic counts as resumed since the mark.
     fn awaited(&self) -> Vec<String>;

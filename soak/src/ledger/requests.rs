@@ -106,7 +106,7 @@ impl Ledger for Requests {
         Ok(())
     }
 
-    fn mark(&mut self) {
+    fn mark(&mut self, _: bool) {
         (self.conversations.values_mut()).for_each(|each| each.mark = each.asked);
     }
 

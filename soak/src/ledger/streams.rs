@@ -1,60 +1,39 @@
-//! Each subscriber gets each message once and in order, or a gap that counts it.
+//! Each subscriber gets each message once and in order, or a gap that counts it, and then an end
+//! if and only if the stream was closed. The same holds behind a bridge.
 
-use std::collections::{BTreeMap, HashMap};
-use std::ops::Range;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use super::reading::{Reading, State, Stream};
 use super::{Ledger, Verdict};
-use crate::cast::{Part, Role, SUBSCRIBERS_PER_STREAM};
+use crate::cast::{Part, Role, Trait};
 use crate::plan::Policy;
-use crate::report::{Fate, Report};
+use crate::report::Report;
 
-#[derive(Default)]
-struct Stream {
-    is_lossless: bool,
-    sent: u64,
-    /// Whether its publisher closed it, and so `sent` is exact.
-    is_closed: bool,
-    /// Whether it closed in this round, and said that every subscriber had everything.
-    is_just_flushed: bool,
-}
+/// What it explains may come after the round's last check, so an excuse holds for the next too.
+const EXCUSED_ROUNDS: usize = 2;
 
-#[derive(Debug, Default, PartialEq)]
-enum State {
-    #[default]
-    Open,
-    Interrupted,
-    Ended,
-}
-
-/// What one subscriber has had of one stream.
-#[derive(Default)]
-struct Reading {
-    /// Unknown until the first item, if the subscriber came after the stream began.
-    next: Option<u64>,
-    delivered_until: u64,
-    state: State,
-    /// This round's first gap.
-    gap: Option<Range<u64>>,
-}
-
-#[derive(Default)]
 struct Subscriber {
+    part: &'static Part,
     /// Whether it may start the first stream that it hears in the middle.
     is_late: bool,
     readings: HashMap<u64, Reading>,
     /// Until this round, a lost connection explains a gap in a lossless stream.
     excused_until: usize,
+    /// Until this round, its bridge may have missed any part of a stream.
+    cut_off_until: usize,
 }
 
 #[derive(Default)]
 pub struct Streams {
     streams: HashMap<u64, Stream>,
+    /// The streams that run, or whose books have yet to be checked.
+    unsettled: BTreeSet<u64>,
     subscribers: BTreeMap<&'static str, Subscriber>,
-    /// The policy of the publisher that runs, and its stream once that has sent something.
+    /// The policy of the publisher that runs, and of the bridge.
     policy: Option<Policy>,
-    current: Option<u64>,
-    mark: u64,
-    /// How many subscribers the publisher believes that it has.
+    bridge_policy: Option<Policy>,
+    /// How many subscribers the publisher should have, and believes that it has.
+    full_audience: usize,
     audience: usize,
     /// Subscribers that the publisher saw go in this round, less those that did exit.
     unexplained_departures: isize,
@@ -62,172 +41,206 @@ pub struct Streams {
 }
 
 impl Subscriber {
-    fn reading(&mut self, id: u64) -> Result<&mut Reading, String> {
-        let next = (!self.is_late || !self.readings.is_empty()).then_some(0);
-        let reading = (self.readings.entry(id)).or_insert(Reading {
-            next,
-            ..Reading::default()
-        });
-        match reading.state {
-            State::Ended => Err(format!("stream {id:016x} went on after its end")),
-            _ => Ok(reading),
-        }
-    }
-
-    fn enter(&mut self, report: &Report, round: usize) -> Verdict {
+    fn enter(&mut self, id: u64, report: &Report, round: usize) -> Verdict {
+        let may_join = (self.is_late && self.readings.is_empty()) || round < self.cut_off_until;
+        let new = Reading::new(self.part.is(Trait::Narrow), !may_join);
+        let reading = self.readings.entry(id).or_insert(new);
         match report {
-            Report::Run { id, fate, numbers } => {
-                let reading = self.reading(*id)?;
-                let (due, first) = (reading.next.unwrap_or(numbers.start), numbers.start);
-                if first != due || numbers.is_empty() {
-                    return Err(format!(
-                        "stream {id:016x} gave {first} where {due} was due: {fate:?} {numbers:?}"
-                    ));
-                }
-                (reading.next, reading.state) = (Some(numbers.end), State::Open);
-                match fate {
-                    Fate::Delivered => reading.delivered_until = numbers.end,
-                    // A subscriber that takes longer than `grace` to connect misses the start.
-                    _ if first == 0 => {}
-                    _ => _ = reading.gap.get_or_insert(numbers.clone()),
-                }
-            }
-            Report::End { id } => self.reading(*id)?.state = State::Ended,
-            Report::Interrupted { id } => {
-                self.reading(*id)?.state = State::Interrupted;
-                self.excuse(round);
-            }
-            _ => {}
+            _ if reading.state == State::Ended => return Err("went on after its end".into()),
+            Report::Run { fate, numbers, .. } => return reading.enter(*fate, numbers),
+            Report::End { .. } => reading.state = State::Ended,
+            _ => reading.state = State::Interrupted,
         }
         Ok(())
     }
-
-    /// The gap may come after the round's last check, so the excuse holds for the next round too.
-    fn excuse(&mut self, round: usize) {
-        self.excused_until = round + 2;
-    }
 }
 
-impl Reading {
-    fn end_round(&mut self, stream: &Stream, is_excused: bool, was_calm: bool) -> Verdict {
-        let (sent, accounted) = (stream.sent, self.next.unwrap_or(stream.sent));
-        match (self.gap.take(), &self.state) {
-            (Some(gap), _) if stream.is_lossless && !is_excused => Err(format!(
-                "lost {gap:?} of a lossless stream while it was connected"
-            )),
-            (_, State::Ended) if !stream.is_closed => Err("ended, though nobody closed it".into()),
-            (_, State::Ended) if accounted != sent => Err(format!(
-                "delivered plus lost is {accounted}, but {sent} were sent"
-            )),
-            (_, State::Interrupted) if stream.is_just_flushed && was_calm => Err(format!(
-                "was interrupted at {accounted} of {sent} by a clean close"
-            )),
-            _ => Ok(()),
+impl Streams {
+    pub fn new(full_audience: usize) -> Self {
+        Self {
+            full_audience,
+            ..Self::default()
         }
+    }
+
+    fn stream(&mut self, id: u64) -> &mut Stream {
+        self.unsettled.insert(id);
+        self.streams.entry(id).or_default()
+    }
+
+    fn announce(&mut self, id: u64, sent: u64) -> &mut Stream {
+        let is_lossless = self.policy == Some(Policy::Block);
+        let stream = self.stream(id);
+        (stream.is_announced, stream.is_lossless, stream.sent) = (true, is_lossless, sent);
+        stream
+    }
+
+    fn each_unsettled(&mut self, mut change: impl FnMut(&mut Stream)) {
+        for id in &self.unsettled {
+            change(self.streams.get_mut(id).expect("it was entered"));
+        }
+    }
+
+    /// Notes that the way through the bridge was broken.
+    fn cut_off_bridged(&mut self) {
+        let until = self.round + EXCUSED_ROUNDS;
+        for subscriber in self.subscribers.values_mut() {
+            if subscriber.part.is(Trait::Bridged) {
+                (subscriber.excused_until, subscriber.cut_off_until) = (until, until);
+            }
+        }
+    }
+
+    fn enter_reading(&mut self, part: &Part, id: u64, report: &Report) -> Verdict {
+        self.stream(id);
+        let subscriber = self.subscribers.get_mut(part.name).expect("it started");
+        let was_interrupted = |reading: &Reading| reading.state == State::Interrupted;
+        // A stream that goes on after a break may do so with a gap. One that stays broken, as an
+        // aborted one does, excuses nothing.
+        if subscriber.readings.get(&id).is_some_and(was_interrupted) {
+            subscriber.excused_until = self.round + EXCUSED_ROUNDS;
+        }
+        let verdict = subscriber.enter(id, report, self.round);
+        verdict.map_err(|cause| format!("stream {id:016x} {cause}"))
+    }
+
+    fn awaited_by(&self, subscriber: &Subscriber) -> Vec<String> {
+        let (name, mut awaited, mut is_live) = (subscriber.part.name, Vec::new(), false);
+        let was_there = !subscriber.is_late && self.round >= subscriber.cut_off_until;
+        for id in &self.unsettled {
+            let (stream, reading) = (&self.streams[id], subscriber.readings.get(id));
+            match reading {
+                Some(reading) if !stream.is_due => {
+                    is_live |= stream.is_announced
+                        && reading.delivered_until > stream.mark
+                        && (reading.state == State::Open || stream.stop.is_some());
+                }
+                Some(reading) if reading.state == State::Open => awaited.push(format!(
+                    "{name} has not been told that stream {id:016x} is over"
+                )),
+                None if stream.is_due && stream.is_owed() && was_there => {
+                    awaited.push(format!("{name} has had nothing of stream {id:016x}"));
+                }
+                _ => {}
+            }
+        }
+        if self.policy.is_some() && !is_live {
+            awaited.push(format!("{name} gets no new messages"));
+        }
+        awaited
     }
 }
 
 impl Ledger for Streams {
     fn started(&mut self, part: &'static Part, policy: Policy) {
-        if part.role == Role::Publisher {
-            self.policy = Some(policy);
-        } else {
-            let is_late = self.policy.is_some();
-            (self.subscribers).insert(
-                part.name,
-                Subscriber {
-                    is_late,
-                    ..Subscriber::default()
-                },
-            );
+        match part.role {
+            Role::Publisher => self.policy = Some(policy),
+            Role::Bridge => {
+                self.bridge_policy = Some(policy);
+                self.cut_off_bridged();
+            }
+            _ => {
+                let subscriber = Subscriber {
+                    part,
+                    is_late: self.policy.is_some(),
+                    readings: HashMap::new(),
+                    excused_until: 0,
+                    cut_off_until: 0,
+                };
+                self.subscribers.insert(part.name, subscriber);
+            }
         }
     }
 
     fn exited(&mut self, part: &Part, _: bool) -> Verdict {
         if part.role == Role::Publisher {
-            (self.policy, self.current, self.audience) = (None, None, 0);
-        } else {
-            // What it read stays on the books until a successor starts.
-            self.unexplained_departures -= 1;
+            (self.policy, self.audience) = (None, 0);
+            self.each_unsettled(|stream| (stream.is_over, stream.is_due) = (true, true));
+            return Ok(());
+        }
+        // What a subscriber read stays on the books until a successor starts.
+        self.unexplained_departures -= isize::from(!part.is(Trait::Bridged));
+        if part.role == Role::Bridge {
+            self.cut_off_bridged();
         }
         Ok(())
     }
 
     fn enter(&mut self, part: &Part, report: &Report) -> Verdict {
-        if let Some(subscriber) = self.subscribers.get_mut(part.name) {
-            return subscriber.enter(report, self.round);
-        }
-        match *report {
-            Report::Run {
-                id, ref numbers, ..
-            } => {
-                let stream = self.streams.entry(id).or_default();
-                stream.is_lossless = self.policy == Some(Policy::Block);
-                stream.sent = numbers.end;
-                self.current = Some(id);
+        match (part.role, report) {
+            (
+                Role::Subscriber,
+                Report::Run { id, .. } | Report::End { id } | Report::Interrupted { id },
+            ) => return self.enter_reading(part, *id, report),
+            (Role::Bridge, Report::Departure) => self.cut_off_bridged(),
+            (_, Report::Run { id, numbers, .. }) => _ = self.announce(*id, numbers.end),
+            (
+                _,
+                &Report::Stopped {
+                    id,
+                    how,
+                    count,
+                    subscribers,
+                    is_flushed,
+                },
+            ) => {
+                let had_everyone = subscribers == self.full_audience;
+                let stream = self.announce(id, count);
+                (stream.stop, stream.is_over) = (Some(how), true);
+                (stream.is_flushed, stream.had_everyone) = (is_flushed, had_everyone);
             }
-            Report::Closed {
-                id,
-                count,
-                is_flushed,
-            } => {
-                let stream = self.streams.entry(id).or_default();
-                (stream.sent, stream.is_closed, stream.is_just_flushed) = (count, true, is_flushed);
-            }
-            Report::Subscribers(count) => self.audience = count,
-            Report::Departure => self.unexplained_departures += 1,
+            (_, Report::Subscribers(count)) => self.audience = *count,
+            (_, Report::Departure) => self.unexplained_departures += 1,
             _ => {}
         }
         Ok(())
     }
 
-    fn mark(&mut self) {
-        self.mark = self.current.map_or(0, |id| self.streams[&id].sent);
+    fn mark(&mut self, is_calm: bool) {
+        self.each_unsettled(|stream| {
+            (stream.mark, stream.is_due) = (stream.sent, stream.is_over);
+            stream.is_flushed &= is_calm;
+        });
     }
 
     fn awaited(&self) -> Vec<String> {
-        let mut awaited = Vec::new();
-        if self.policy.is_some() && self.audience != SUBSCRIBERS_PER_STREAM {
-            awaited.push(format!(
-                "the publisher counts {} subscribers",
-                self.audience
-            ));
-        }
-        for (name, subscriber) in &self.subscribers {
-            let reading = self.current.and_then(|id| subscriber.readings.get(&id));
-            let is_live = |reading: &Reading| {
-                reading.state == State::Open && reading.delivered_until > self.mark
-            };
-            if self.policy.is_some() && !reading.is_some_and(is_live) {
-                awaited.push(format!("{name} gets no new messages"));
-            }
-            for (id, reading) in &subscriber.readings {
-                if Some(*id) != self.current && reading.state == State::Open {
-                    awaited.push(format!(
-                        "{name} has not been told that stream {id:016x} is over"
-                    ));
-                }
-            }
+        let subscribers = self.subscribers.values();
+        let mut awaited: Vec<_> = subscribers.flat_map(|it| self.awaited_by(it)).collect();
+        if self.policy.is_some() && self.audience != self.full_audience {
+            let audience = self.audience;
+            awaited.push(format!("the publisher counts {audience} subscribers"));
         }
         awaited
     }
 
     fn end_round(&mut self, was_calm: bool) -> Verdict {
+        let round = self.round;
+        self.each_unsettled(|stream| stream.is_flushed &= was_calm);
         for (name, subscriber) in &mut self.subscribers {
             // A subscriber of a group is not told that the publisher has given it up.
             if self.unexplained_departures > 0 {
-                subscriber.excuse(self.round);
+                subscriber.excused_until = round + EXCUSED_ROUNDS;
             }
-            let is_excused = self.round < subscriber.excused_until;
-            for (id, reading) in &mut subscriber.readings {
-                // A publisher may be killed before it has reported anything.
-                let stream = self.streams.entry(*id).or_default();
-                let verdict = reading.end_round(stream, is_excused, was_calm);
+            let may_lose = round < subscriber.excused_until
+                || (subscriber.part.is(Trait::Bridged) && self.bridge_policy == Some(Policy::Drop));
+            for id in &self.unsettled {
+                let (stream, reading) = (&self.streams[id], subscriber.readings.get_mut(id));
+                let Some(reading) = reading else { continue };
+                // A stop may give up on a subscriber, and no departure tells of that.
+                let is_lossless =
+                    stream.is_lossless && (stream.stop.is_none() || stream.is_flushed);
+                let verdict = match reading.gap.take() {
+                    Some(gap) if is_lossless && !may_lose => Err(format!(
+                        "lost {gap:?} of a lossless stream while it was connected"
+                    )),
+                    _ if stream.is_due => reading.balance(stream, round < subscriber.cut_off_until),
+                    _ => Ok(()),
+                };
                 verdict.map_err(|cause| format!("{name}: stream {id:016x}: {cause}"))?;
             }
         }
-        (self.streams.values_mut()).for_each(|stream| stream.is_just_flushed = false);
-        (self.round, self.unexplained_departures) = (self.round + 1, 0);
+        self.unsettled.retain(|id| !self.streams[id].is_due);
+        (self.round, self.unexplained_departures) = (round + 1, 0);
         Ok(())
     }
 }

@@ -1,5 +1,6 @@
 //! A worker: one process that plays one role, and reports what it sees.
 
+mod bridge;
 mod clerk;
 mod requests;
 mod streams;
@@ -8,10 +9,10 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
-use verbus::{Context, Event, Node};
+use verbus::{Context, ErrorKind, Event, Node};
 
 use crate::Result;
-use crate::cast::Role;
+use crate::cast::{Role, Trait};
 use crate::report::Report;
 
 /// The variable that makes this program a worker. It holds a [`Task`].
@@ -19,6 +20,9 @@ pub const TASK: &str = "VERBUS_SOAK_TASK";
 
 /// How long a worker waits before it looks for an order to stop.
 const GLANCE: Duration = Duration::from_millis(200);
+
+/// Messages between looks at the node's events.
+const BURST: usize = 64;
 
 /// A way for the workers to behave as a faulty library would.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
@@ -33,6 +37,10 @@ pub enum Sabotage {
     Gap,
     /// A stream ends before its last message
     Truncate,
+    /// A stream that was dropped ends as if it were complete
+    End,
+    /// A short stream vanishes whole
+    Vanish,
     /// Publishers fall silent
     Stall,
     /// A request never ends
@@ -50,13 +58,22 @@ pub enum Sabotage {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Task {
     pub role: Role,
+    pub traits: Vec<Trait>,
     pub address: String,
+    /// Where a bridge publishes.
+    pub onward: Option<String>,
+    /// How many subscribe to the channel's publisher.
+    pub audience: usize,
     pub rate: u32,
     pub liveness: Duration,
     pub sabotage: Option<Sabotage>,
 }
 
 impl Task {
+    fn is(&self, wanted: Trait) -> bool {
+        self.traits.contains(&wanted)
+    }
+
     fn node(&self) -> Result<Node> {
         Ok(Context::new()?.node(&self.address)?)
     }
@@ -77,6 +94,7 @@ pub fn run(task: &str) -> Result<()> {
     let outcome = match task.role {
         Role::Publisher => streams::publish(&task),
         Role::Subscriber => streams::subscribe(&task),
+        Role::Bridge => bridge::forward(&task),
         Role::Server => requests::serve(&task),
         Role::Client => requests::ask(&task),
     };
@@ -85,6 +103,26 @@ pub fn run(task: &str) -> Result<()> {
     }
     clerk::flush();
     Ok(())
+}
+
+/// Takes an event of a node that publishes.
+fn note_departures(task: &Task, event: Event) {
+    if matches!(event, Event::PeerDown { .. }) {
+        clerk::report(Report::Departure);
+    }
+    note_unless_routine(task, event);
+}
+
+/// Leaves out the events that every short stream brings, which would crowd the log.
+fn note_unless_routine(task: &Task, event: Event) {
+    let is_trouble = match &event {
+        Event::Warning(cause) => cause.kind() != ErrorKind::Unreachable,
+        Event::SlowPeer { .. } | Event::Overflow(_) => true,
+        _ => false,
+    };
+    if is_trouble || !task.is(Trait::Short) {
+        note(event);
+    }
 }
 
 fn note(event: Event) {

@@ -2,51 +2,98 @@
 
 use std::time::Duration;
 
-use verbus::{Event, Item, Publisher, SendError, wait_any};
+use fastrand::Rng;
+use verbus::{Context, Item, Node, Publisher, SendError, wait_any};
 
-use super::{GLANCE, Sabotage, Task, clerk, note};
+use super::{BURST, GLANCE, Sabotage, Task, clerk, note_departures, note_unless_routine};
 use crate::Result;
-use crate::cast::SUBSCRIBERS_PER_STREAM;
-use crate::report::{Fate, Report};
-use crate::traffic::{Pace, TOPICS, append_body, is_body, topic_index};
+use crate::cast::Trait;
+use crate::report::{Fate, Report, Stop};
+use crate::traffic::{NARROW_PATTERN, Pace, TOPICS, append_body, is_body, topic_index};
 
-/// Messages between looks at the node's events.
-const BURST: usize = 64;
+const SHORT_LEN_MAX: u64 = 40;
+
+/// A close waits out the grace, so this bounds how many short streams there are.
+const SHORT_GRACE: &str = "&grace=50ms";
 
 pub fn publish(task: &Task) -> Result<()> {
-    let node = task.node()?;
+    let (context, mut pace) = (Context::new()?, Pace::new(task.rate.into()));
+    if !task.is(Trait::Short) {
+        return publish_stream(task, context.node(&task.address)?, &mut pace);
+    }
+    while !clerk::is_stopping() {
+        let node = context.node(&(task.address.clone() + SHORT_GRACE))?;
+        publish_stream(task, node, &mut pace)?;
+    }
+    Ok(())
+}
+
+fn publish_stream(task: &Task, node: Node, pace: &mut Pace) -> Result<()> {
     let publishers = TOPICS.iter().map(|topic| node.publisher(topic));
     let mut publishers = publishers.collect::<verbus::Result<Vec<_>>>()?;
     let id = publishers[0].stream().get();
+    let (mut len, mut how) = (u64::MAX, Stop::Close);
+    if task.is(Trait::Short) {
+        let mut random = Rng::with_seed(id);
+        len = random.u64(1..=SHORT_LEN_MAX);
+        how = [Stop::Close, Stop::Close, Stop::Abort, Stop::Drop][random.usize(..4)];
+        // It may wait for only some of its subscribers, and goes on without them.
+        let _ = publishers[0].wait_for_subscribers(random.usize(..=task.audience), task.liveness);
+    }
     if task.sabotage.is_some() {
         // Or it might strike before anybody listens.
-        publishers[0].wait_for_subscribers(SUBSCRIBERS_PER_STREAM, Duration::MAX)?;
+        publishers[0].wait_for_subscribers(task.audience, Duration::MAX)?;
     }
     clerk::report(Report::Ready);
-    let (mut pace, mut next, mut subscribers) = (Pace::new(task.rate.into()), 0, 0);
-    while !clerk::is_stopping() {
+    let count = send_stream(task, &node, &mut publishers, pace, len)?;
+    let subscribers = publishers[0].subscribers();
+    clerk::report(Report::Subscribers(subscribers));
+    let stopped = match how {
+        Stop::Drop if task.sabotage != Some(Sabotage::End) => Ok(()),
+        Stop::Abort => node.abort(),
+        _ => node.close(),
+    };
+    drop((publishers, node));
+    if let Err(cause) = &stopped {
+        clerk::report(Report::Note(cause.to_string()));
+    }
+    clerk::report(Report::Stopped {
+        id,
+        how,
+        count: count + u64::from(task.sabotage == Some(Sabotage::Truncate)),
+        subscribers,
+        is_flushed: stopped.is_ok(),
+    });
+    Ok(())
+}
+
+/// Sends `len` messages, unless it is told to stop, and returns how many.
+fn send_stream(
+    task: &Task,
+    node: &Node,
+    publishers: &mut [Publisher],
+    pace: &mut Pace,
+    len: u64,
+) -> Result<u64> {
+    let (id, mut next, mut subscribers) = (publishers[0].stream().get(), 0, 0);
+    while next < len && !clerk::is_stopping() {
         // Counted before the events are read, so that a departure is reported before its count.
         let subscribers_now = publishers[0].subscribers();
-        node.poll_events(|event| {
-            if matches!(event, Event::PeerDown { .. }) {
-                clerk::report(Report::Departure);
-            }
-            note(event);
-        });
+        node.poll_events(|event| note_departures(task, event));
         if std::mem::replace(&mut subscribers, subscribers_now) != subscribers {
             clerk::report(Report::Subscribers(subscribers));
         }
-        for _ in 0..BURST {
+        for _ in 0..(len - next).min(BURST as u64) {
             let is_stalled = Sabotage::Stall.strikes(task.sabotage, next);
             if let Some(pause) = pace.pause().or(is_stalled.then_some(GLANCE)) {
-                wait_any(&[&node], pause);
+                wait_any(&[node], pause);
                 break;
             }
             let publisher = &mut publishers[topic_index(next)];
             match send(task, publisher, next) {
                 Ok(()) => clerk::count(id, Fate::Sent, next),
                 Err(SendError::BackPressured) => {
-                    wait_any(&[&node, publisher], GLANCE);
+                    wait_any(&[node, publisher], GLANCE);
                     break;
                 }
                 Err(cause) => return Err(cause.into()),
@@ -55,15 +102,7 @@ pub fn publish(task: &Task) -> Result<()> {
             next += 1;
         }
     }
-    let closed = node
-        .close()
-        .inspect_err(|cause| clerk::report(Report::Note(cause.to_string())));
-    clerk::report(Report::Closed {
-        id,
-        count: next + u64::from(task.sabotage == Some(Sabotage::Truncate)),
-        is_flushed: closed.is_ok(),
-    });
-    Ok(())
+    Ok(next)
 }
 
 /// Sends a message, by copy and by loan in turn.
@@ -87,10 +126,13 @@ fn send(task: &Task, publisher: &mut Publisher, number: u64) -> std::result::Res
 
 pub fn subscribe(task: &Task) -> Result<()> {
     let node = task.node()?;
-    let mut subscriber = node.subscriber(">")?;
+    let mut subscriber = node.subscriber(match task.is(Trait::Narrow) {
+        true => NARROW_PATTERN,
+        false => ">",
+    })?;
     clerk::report(Report::Ready);
     while !clerk::is_stopping() {
-        node.poll_events(note);
+        node.poll_events(|event| note_unless_routine(task, event));
         if subscriber.poll(BURST, |item| receive(task, item)) == 0 {
             wait_any(&[&node, &subscriber], GLANCE);
         }
@@ -99,6 +141,9 @@ pub fn subscribe(task: &Task) -> Result<()> {
 }
 
 fn receive(task: &Task, item: Item<'_>) {
+    if task.sabotage == Some(Sabotage::Vanish) && task.is(Trait::Short) && vanishes(&item) {
+        return;
+    }
     match item {
         Item::Message(message) => {
             let (id, number) = (message.stream().get(), message.sequence());
@@ -128,4 +173,15 @@ fn receive(task: &Task, item: Item<'_>) {
         Item::Interrupted(stream) => clerk::report(Report::Interrupted { id: stream.get() }),
         other => clerk::report(Report::Broken(format!("got the unknown item {other:?}"))),
     }
+}
+
+/// Picks the items of half of the streams.
+fn vanishes(item: &Item<'_>) -> bool {
+    let stream = match item {
+        Item::Message(message) => message.stream(),
+        Item::Gap(gap) => gap.stream,
+        Item::End(stream) | Item::Interrupted(stream) => *stream,
+        _ => return false,
+    };
+    stream.get().is_multiple_of(2)
 }
