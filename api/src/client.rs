@@ -132,7 +132,7 @@ impl Client {
             self.inner
                 .call(self.route, schema, bytes, after(Instant::now(), timeout))?;
         let bytes = &bytes;
-        Ok(Payload { bytes, schema }.into())
+        OwnedPayload::of_reply(Payload { bytes, schema })
     }
 
     /// Sends the following requests to lane `key % lanes`, or with `None` to each connected lane

@@ -97,7 +97,8 @@ impl<T, C: Codec<T>> Schema<T, C> {
     ) -> Result<R, SendError> {
         thread_local!(static SCRATCH: std::cell::Cell<Vec<u8>> = const { std::cell::Cell::new(Vec::new()) });
         let mut bytes = SCRATCH.take();
-        bytes.resize(C::encoded_len(value).ok_or(SendError::Unencodable)?, 0);
+        let len = C::encoded_len(value).ok_or(SendError::Unencodable)?;
+        verbus_proto::memory::resize(&mut bytes, len)?;
         let outcome = C::encode(value, &mut bytes)
             .ok_or(SendError::Unencodable)
             .and_then(|()| send(&bytes));

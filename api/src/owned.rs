@@ -1,8 +1,11 @@
 //! Copies that outlive a poll's callback.
 
+use verbus_proto::memory::{self, OutOfMemory};
 use verbus_proto::topic::Topic;
 
-use crate::{Codec, Gap, Item, Message, Payload, Position, Result, Schema, StreamId};
+use crate::{
+    CallError, Codec, Error, Gap, Item, Message, Payload, Position, Result, Schema, StreamId,
+};
 
 /// An [`Item`] that can be kept, and sent to other threads. `item.into()` makes one.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -39,6 +42,21 @@ pub struct OwnedMessage {
 }
 
 impl OwnedMessage {
+    fn with(message: Message<'_>, bytes: Aligned) -> Self {
+        Self {
+            bytes,
+            topic: message.topic.clone(),
+            sequence: message.sequence,
+            stream: message.stream,
+        }
+    }
+
+    /// As `from`, but a lack of memory is an error.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn try_copy(message: Message<'_>) -> Result<Self, OutOfMemory> {
+        Ok(Self::with(message, Aligned::try_new(message.bytes)?))
+    }
+
     /// The payload, aligned to 8 bytes.
     pub fn bytes(&self) -> &[u8] {
         self.bytes.get()
@@ -67,12 +85,7 @@ impl OwnedMessage {
 
 impl From<Message<'_>> for OwnedMessage {
     fn from(message: Message<'_>) -> Self {
-        Self {
-            bytes: Aligned::new(message.bytes),
-            topic: message.topic.clone(),
-            sequence: message.sequence,
-            stream: message.stream,
-        }
+        Self::with(message, Aligned::new(message.bytes))
     }
 }
 
@@ -84,6 +97,16 @@ pub struct OwnedPayload {
 }
 
 impl OwnedPayload {
+    /// As `from`, but a lack of memory is an error.
+    pub(crate) fn try_copy(payload: Payload<'_>) -> Result<Self, OutOfMemory> {
+        let (bytes, schema) = (Aligned::try_new(payload.bytes)?, payload.schema);
+        Ok(Self { bytes, schema })
+    }
+
+    pub(crate) fn of_reply(reply: Payload<'_>) -> Result<Self, CallError> {
+        Self::try_copy(reply).map_err(|cause| CallError::OutcomeUnknown(Error::from(cause)))
+    }
+
     /// The bytes, aligned to 8.
     pub fn bytes(&self) -> &[u8] {
         self.bytes.get()
@@ -118,7 +141,17 @@ struct Aligned {
 
 impl Aligned {
     fn new(bytes: &[u8]) -> Self {
-        let (mut words, len) = (vec![0; bytes.len().div_ceil(8)], bytes.len());
+        Self::fill(vec![0; bytes.len().div_ceil(8)], bytes)
+    }
+
+    fn try_new(bytes: &[u8]) -> Result<Self, OutOfMemory> {
+        let mut words = Vec::new();
+        memory::resize(&mut words, bytes.len().div_ceil(8))?;
+        Ok(Self::fill(words, bytes))
+    }
+
+    fn fill(mut words: Vec<u64>, bytes: &[u8]) -> Self {
+        let len = bytes.len();
         bytemuck::cast_slice_mut(&mut words)[..len].copy_from_slice(bytes);
         Self { words, len }
     }

@@ -7,12 +7,14 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use verbus_proto::inbound::Delivery;
+use verbus_proto::memory;
 use verbus_proto::stream::{self as proto, Origin, Refusal};
 use verbus_proto::topic::{TOPICS_MAX, Topic, check_topic};
 
 use crate::address::Wait;
 use crate::counters::Counter;
 use crate::error::{Error, ErrorKind, Result, SendError};
+use crate::events::Event;
 use crate::reactor::Ready;
 use crate::stream::Stream;
 use crate::subscriber::Subscriber;
@@ -192,10 +194,21 @@ impl Relay {
                 topic,
                 sequence,
                 bytes,
-            } => Queued::Message(topic.clone(), sequence, bytes.into()),
+            } => match memory::copy(bytes) {
+                Ok(copy) => Queued::Message(topic.clone(), sequence, copy),
+                Err(cause) => self.lose(sequence, cause.into()),
+            },
             _ => Queued::Other(item.without_message()),
         };
         self.state.borrow_mut().queue.push_back((origin, queued));
+    }
+
+    /// Warns that a forwarded message has found no memory, and returns the gap to send instead.
+    #[cold]
+    fn lose(&self, first: u64, cause: Error) -> Queued {
+        let site = &self.stream.roster.site;
+        site.report(Event::Warning(cause.at(&site.address)));
+        Queued::Other(Delivery::Gap { first, count: 1 })
     }
 
     /// Sends what [`Relay::forward`] had no room for.
@@ -210,7 +223,12 @@ impl Relay {
                 }
                 Queued::Other(item) => self.pass(origin, item),
             };
-            if sent.is_err() {
+            if let (Err(cause @ SendError::OutOfMemory { .. }), Queued::Message(_, sequence, _)) =
+                (sent, &queued)
+            {
+                let gap = self.lose(*sequence, cause.into());
+                self.state.borrow_mut().queue.push_front((origin, gap));
+            } else if sent.is_err() {
                 self.state.borrow_mut().queue.push_front((origin, queued));
                 return sent;
             }

@@ -198,7 +198,7 @@ impl Stream {
                 }
             }
             Outlet::Net(outlet) => {
-                if !outlet.send(topic, bytes) {
+                if !outlet.send(topic, bytes)? {
                     return Err(self.refuse(bytes.len()));
                 }
                 self.listed.row.count_sent(bytes.len());
@@ -215,7 +215,7 @@ impl Stream {
         let mut outlet = self.outlet()?;
         let claim = match &mut *outlet {
             Outlet::Shm(outlet) => outlet.claim(len).map(Some),
-            Outlet::Net(outlet) => outlet.open_loan(topic, len).then_some(None),
+            Outlet::Net(outlet) => outlet.open_loan(topic, len)?.then_some(None),
             Outlet::Closed => return Err(SendError::Closed),
         };
         let Some(claim) = claim else {
@@ -251,7 +251,7 @@ impl Stream {
     pub(crate) fn send_notice(&self, topic: u32, bytes: &[u8]) -> Result<(), SendError> {
         let is_sent = match &mut *self.outlet()? {
             Outlet::Shm(outlet) => outlet.send(topic, bytes),
-            Outlet::Net(outlet) => outlet.send(topic, bytes),
+            Outlet::Net(outlet) => outlet.send(topic, bytes)?,
             Outlet::Closed => return Err(SendError::Closed),
         };
         if !is_sent {

@@ -152,6 +152,12 @@ impl Subscriber {
         })
     }
 
+    /// Warns that the caller has had to make a gap of a message that it was handed.
+    pub fn report_loss(&self, cause: Error) {
+        let site = on_either!(&self.inlet, it => &it.merged.listed.site);
+        site.report(Event::Warning(cause.at(&site.address)));
+    }
+
     /// See [`Subscription::is_done`].
     pub fn is_done(&self) -> bool {
         on_either!(&self.inlet, it => it.merged.subscription.is_done() && !it.has_arrivals())

@@ -132,7 +132,7 @@ impl Call<'_> {
         let Shared { client, calls } = &mut *self.client.shared.borrow_mut();
         let ended = client.poll(usize::MAX, |id, outcome| {
             if let Some(end) = calls.get_mut(&id) {
-                *end = Some(outcome.map(Into::into));
+                *end = Some(outcome.and_then(OwnedPayload::of_reply));
             }
         });
         if ended > 0 {

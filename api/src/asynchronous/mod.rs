@@ -17,8 +17,8 @@ pub use client::AsyncClient;
 use parking::{Parking, Place};
 
 use crate::{
-    Codec, Error, ErrorKind, OwnedItem, OwnedPayload, Publisher, Reply, Result, SendError, Server,
-    Subscriber, TypedPublisher, Waitable,
+    Codec, Error, ErrorKind, Gap, Item, OwnedItem, OwnedMessage, OwnedPayload, Position, Publisher,
+    Reply, Result, SendError, Server, Subscriber, TypedPublisher, Waitable,
 };
 
 /// A handle that waits through tokio, at no cost in CPU. It needs the feature `tokio`.
@@ -157,8 +157,24 @@ impl Stream for Async<Subscriber> {
     fn poll_next(self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Option<OwnedItem>> {
         let attempt = |subscriber: &mut Subscriber| {
             let mut next = None;
-            subscriber.poll(1, |item| next = Some(item.into()));
-            next
+            subscriber.poll(1, |item| {
+                next = Some(match item {
+                    Item::Message(message) => (OwnedMessage::try_copy(message))
+                        .map(OwnedItem::Message)
+                        .map_err(|cause| (message.position(), cause)),
+                    other => Ok(other.into()),
+                });
+            });
+            Some(
+                next?.unwrap_or_else(|(Position { stream, sequence }, cause)| {
+                    subscriber.inner.report_loss(cause.into());
+                    OwnedItem::Gap(Gap {
+                        stream,
+                        first: sequence,
+                        count: 1,
+                    })
+                }),
+            )
         };
         self.get_mut().poll_with(task, attempt).map(Some)
     }
@@ -170,7 +186,10 @@ impl Stream for Async<Server> {
     fn poll_next(self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let attempt = |server: &mut Server| {
             let mut next = None;
-            server.poll(1, |request, reply| next = Some((request.into(), reply)));
+            server.poll(1, |request, reply| match OwnedPayload::try_copy(request) {
+                Ok(request) => next = Some((request, reply)),
+                Err(cause) => reply.fail(&cause.to_string()),
+            });
             next
         };
         self.get_mut().poll_with(task, attempt).map(Some)

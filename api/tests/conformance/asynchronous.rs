@@ -25,6 +25,7 @@ conformance! {
     host:
         a_handle_needs_a_runtime_and_outlives_it,
         a_flood_lets_other_tasks_run;
+    [Shm]: what_cannot_be_copied_out_of_the_ring_is_a_gap_or_a_failure;
 }
 
 #[track_caller]
@@ -245,4 +246,21 @@ fn a_flood_lets_other_tasks_run(place: &Place) {
         };
         assert!(flood.now_or_never().is_none());
     });
+}
+
+fn what_cannot_be_copied_out_of_the_ring_is_a_gap_or_a_failure(place: &Place) {
+    let ((mut source, feed), desk) = (place.pair(""), place.desk(""));
+    let (mut caller, large) = (place.connected_caller(""), payload(0, 2 << 20));
+    source.send(1, large.len());
+    let refused = caller.request(&large, distant());
+    caller.request(b"next", distant());
+    run(async {
+        let mut items = Async::new(feed.subscriber).unwrap();
+        let mut requests = Async::new(desk.server).unwrap();
+        let _shortage = Shortage::begin();
+        assert!(matches!(items.next().await, Some(OwnedItem::Gap(gap)) if gap.count == 1));
+        assert_eq!(requests.next().await.unwrap().0.bytes(), b"next");
+    });
+    feed.node.take_warning(ErrorKind::Exhausted);
+    assert_says(&failed(caller.outcome(refused)), &["out of memory"]);
 }

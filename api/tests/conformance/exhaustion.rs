@@ -15,7 +15,11 @@ conformance! {
     unicast:
         replies_that_the_server_cannot_keep_fail_at_both_ends,
         a_reply_that_the_client_cannot_hold_fails_with_the_cause;
-    [Tcp Rc Xrc LossyUd Udp Group]: a_message_that_the_subscriber_cannot_hold_is_a_gap;
+    every: a_message_that_the_subscriber_cannot_hold_is_a_gap;
+    [Tcp Rc Xrc LossyUd Udp Group]:
+        a_message_that_the_publisher_cannot_copy_is_not_sent,
+        a_message_that_a_relay_cannot_copy_is_a_gap_behind_it;
+    [Tcp]: links_go_on_when_epoll_is_refused;
     [Tcp Rc]: the_driver_goes_on_when_membarrier_is_refused;
     [Tcp Rc Udp]: waits_go_on_when_ppoll_is_refused;
 }
@@ -106,8 +110,40 @@ fn replies_that_the_server_cannot_keep_fail_at_both_ends(place: &Place) {
     }
 }
 
+fn a_message_that_the_publisher_cannot_copy_is_not_sent(place: &Place) {
+    let ((mut source, mut feed), large) = (place.pair(""), payload(0, LEN));
+    assert_out_of_memory(short_of_memory(|| source.publisher.send(&large)));
+    assert_out_of_memory(short_of_memory(|| source.publisher.loan(LEN).map(drop)));
+    source.send_to(&mut feed, 1, LEN);
+    feed.read_to(1);
+    assert_eq!(feed.heard.seen(), [Messages(0..1)]);
+}
+
+fn a_message_that_a_relay_cannot_copy_is_a_gap_behind_it(place: &Place) {
+    let (mut source, mut upstream) = place.another_on(Fabric::Shm).pair("");
+    let (node, mut feed) = (place.node(""), place.feed(""));
+    let mut relay = node.relay().unwrap();
+    relay.wait_for_subscribers(1, PATIENCE).unwrap();
+    source.send(1, LEN);
+    source.send(1, 64);
+    repeat_until("the second message", || {
+        let forwarded = short_of_memory(|| relay.forward(&mut upstream.subscriber, 8, |_| ()));
+        forwarded.and_then(|_| relay.flush()).unwrap();
+        feed.subscriber.wait(MOMENT);
+        feed.poll();
+        feed.heard.next == 2
+    });
+    assert_eq!(feed.heard.seen(), [Gap(0..1), Messages(1..2)]);
+    assert_says(&node.take_warning(ErrorKind::Exhausted), CAUSE);
+}
+
 fn a_message_that_the_subscriber_cannot_hold_is_a_gap(place: &Place) {
-    let mut feed = place.feed("");
+    // In shared memory it would otherwise read the message where it lies.
+    let mut feed = place.feed(if place.fabric == Fabric::Shm {
+        "copy=on"
+    } else {
+        ""
+    });
     let mut publisher = place.spawn(
         |place, _| {
             let mut source = place.source("");
@@ -130,8 +166,11 @@ fn a_message_that_the_subscriber_cannot_hold_is_a_gap(place: &Place) {
     assert_eq!(feed.heard.seen()[..2], [Gap(0..1), Messages(1..4)]);
 }
 
-/// Makes a system call fail from now on in every thread, as a sandbox that is entered late does.
-fn refuse(call: libc::c_long) {
+const THIS_THREAD: libc::c_ulong = 0;
+const EVERY_THREAD: libc::c_ulong = libc::SECCOMP_FILTER_FLAG_TSYNC;
+
+/// Makes a system call fail from now on, as a sandbox that is entered late does.
+fn refuse(call: libc::c_long, threads: libc::c_ulong) {
     let step = |code: u32, k: u32, jf| {
         let (code, jt) = (code as u16, 0);
         libc::sock_filter { code, jt, jf, k }
@@ -148,14 +187,11 @@ fn refuse(call: libc::c_long) {
         step(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
     ];
     let (len, filter) = (steps.len() as u16, steps.as_mut_ptr());
-    let (mode, flags) = (
-        libc::SECCOMP_SET_MODE_FILTER,
-        libc::SECCOMP_FILTER_FLAG_TSYNC,
-    );
+    let mode = libc::SECCOMP_SET_MODE_FILTER;
     rustix::thread::set_no_new_privs(true).unwrap();
     let program = libc::sock_fprog { len, filter };
     // SAFETY: the kernel copies the program, whose steps outlive the call.
-    let status = unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, &raw const program) };
+    let status = unsafe { libc::syscall(libc::SYS_seccomp, mode, threads, &raw const program) };
     assert_eq!(status, 0);
 }
 
@@ -163,7 +199,7 @@ fn the_driver_goes_on_when_membarrier_is_refused(place: &Place) {
     let mut publisher = place.spawn(
         |place, _| {
             let mut source = place.source("");
-            refuse(libc::SYS_membarrier);
+            refuse(libc::SYS_membarrier, EVERY_THREAD);
             source.node.idle();
             say("away");
             hold();
@@ -185,7 +221,7 @@ fn the_driver_goes_on_when_membarrier_is_refused(place: &Place) {
 fn waits_go_on_when_ppoll_is_refused(place: &Place) {
     place.alone(|place, _| {
         let (mut source, mut feed) = place.pair("");
-        refuse(libc::SYS_ppoll);
+        refuse(libc::SYS_ppoll, EVERY_THREAD);
         repeat_until("a wait that sleeps", || {
             feed.poll();
             !feed.subscriber.wait(Duration::from_millis(50))
@@ -193,5 +229,17 @@ fn waits_go_on_when_ppoll_is_refused(place: &Place) {
         source.send_to(&mut feed, 100, 64);
         feed.read_to(100);
         // Dropping these must still stop the driver.
+    });
+}
+
+fn links_go_on_when_epoll_is_refused(place: &Place) {
+    place.alone(|place, _| {
+        let (mut source, mut feed) = place.pair("driver=off");
+        #[cfg(target_arch = "x86_64")]
+        refuse(libc::SYS_epoll_wait, THIS_THREAD);
+        refuse(libc::SYS_epoll_pwait, THIS_THREAD);
+        // A link that the kernel has no room for waits to be told that it is writable.
+        source.send_until_held(LEN);
+        feed.read_to(source.next);
     });
 }

@@ -17,7 +17,8 @@ const POSITION_BITS: u64 = (u64::MAX >> 1) & !7;
 pub enum Read<'a> {
     /// The next record. A reader that was overtaken gets a position record first.
     Record(Record<'a>),
-    /// A record whose body has this many bytes, over the reader's limit. It has only the first 8.
+    /// A record whose body has this many bytes, over the reader's limit or its memory. It has only
+    /// the first 8.
     TooLarge(Record<'a>, usize),
     /// Nothing, for now.
     Empty,
@@ -173,7 +174,7 @@ impl Reader {
             fence(Acquire);
             return Ok(Read::Empty);
         }
-        let (Some(header), Some((kind, len, bytes))) = (header, found?) else {
+        let (Some(header), Some((kind, len, is_whole, bytes))) = (header, found?) else {
             return Ok(Read::Empty);
         };
         self.position = after(self.position, header);
@@ -181,11 +182,7 @@ impl Reader {
             // The writer may be waiting for this very body.
             (self.publish_at, self.stretch.end, self.large) = (0, 0, Some(bytes));
         }
-        let kept = if self.is_too_large(kind, len) {
-            len.min(8)
-        } else {
-            len
-        };
+        let kept = if is_whole { len } else { len.min(8) };
         let body = if self.borrows {
             // SAFETY: as in `read`.
             unsafe { bytes.borrow() }
@@ -198,11 +195,18 @@ impl Reader {
             tag: header.tag(),
             body,
         };
-        Ok(if self.is_too_large(kind, len) {
-            Read::TooLarge(record, len)
-        } else {
+        Ok(if is_whole {
             Read::Record(record)
+        } else {
+            Read::TooLarge(record, len)
         })
+    }
+
+    /// Whether there is the memory to copy a body of `len` bytes.
+    fn can_copy(&mut self, len: usize) -> bool {
+        let words = len.div_ceil(8);
+        words <= self.copy.capacity()
+            || verbus_proto::memory::reserve(&mut self.copy, words.next_power_of_two()).is_ok()
     }
 
     fn is_too_large(&self, kind: Kind, len: usize) -> bool {
@@ -213,8 +217,9 @@ impl Reader {
         }
     }
 
-    /// Finds the record's kind, length and body, and copies the body unless we borrow.
-    fn fetch(&mut self, header: Header) -> Result<(Kind, usize, Bytes), Malformed> {
+    /// Finds the record's kind and length, whether it is kept whole, and its body, which this copies
+    /// unless we borrow.
+    fn fetch(&mut self, header: Header) -> Result<(Kind, usize, bool, Bytes), Malformed> {
         const OUTSIDE: Malformed = Malformed("a record that lies outside its ring");
         let (mut kind, mut len, mut arena_offset) = (header.kind(), header.body_len(), None);
         if len > self.memory.geometry().inline_len_max()
@@ -228,11 +233,8 @@ impl Reader {
             (kind, len) = (Kind((about >> 32) as u8), about as u32 as usize);
             arena_offset = Some(offset as usize);
         }
-        let kept = if self.is_too_large(kind, len) {
-            len.min(8)
-        } else {
-            len
-        };
+        let is_whole = !self.is_too_large(kind, len) && (self.borrows || self.can_copy(len));
+        let kept = if is_whole { len } else { len.min(8) };
         let bytes = match arena_offset {
             Some(offset) => self.memory.in_arena(offset, kept).ok_or(OUTSIDE)?,
             // SAFETY: at most a quarter ring, as checked above.
@@ -245,7 +247,7 @@ impl Reader {
             // SAFETY: `self.memory` is alive.
             unsafe { bytes.copy_to(&mut self.copy) };
         }
-        Ok((kind, len, bytes))
+        Ok((kind, len, is_whole, bytes))
     }
 
     #[inline]

@@ -110,7 +110,6 @@ impl Stock {
             size: BUFFER_SIZES[class] as u32,
             count: BUFFERS_PER_GROWTH,
         };
-        verbus_proto::memory::check((buffers.size * buffers.count) as usize).ok()?;
         let mut pool = Pool::new(&[buffers], &Unregistered).ok()?;
         let free = &mut self.0[class];
         // Room for every buffer of the class, so that giving one back never allocates.

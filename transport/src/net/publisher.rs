@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use verbus_proto::log::{INLINE_LEN_MAX, Storage};
+use verbus_proto::memory::OutOfMemory;
 use verbus_proto::record::Kind;
 use verbus_proto::topic::Topic;
 
@@ -97,19 +98,20 @@ impl NetPublisher {
     }
 
     /// Sends a message, or returns false for want of room.
-    pub fn send(&mut self, topic: u32, bytes: &[u8]) -> bool {
+    pub fn send(&mut self, topic: u32, bytes: &[u8]) -> Result<bool, OutOfMemory> {
         let network = &mut *self.reactor.network();
         if self.send_direct(network, topic, bytes) {
-            return true;
+            return Ok(true);
         } else if !self.make_room(network, bytes.len()) {
-            return false;
+            return Ok(false);
         }
         let log = &mut network.streams[self.key].log;
+        log.reserve(bytes.len())?;
         log.append(Kind::MESSAGE, topic, bytes.len(), |body| {
             body.copy_from_slice(bytes)
         });
         self.appended(network, bytes.len());
-        true
+        Ok(true)
     }
 
     pub fn send_gap(&mut self, count: u64) -> bool {
@@ -125,20 +127,21 @@ impl NetPublisher {
     /// Reserves room for a loan. Nothing else is appended until it is sent, so the room stays.
     ///
     /// It holds zeros, or what is left of a message that this topic's subscribers were sent.
-    pub fn open_loan(&mut self, topic: u32, len: usize) -> bool {
+    pub fn open_loan(&mut self, topic: u32, len: usize) -> Result<bool, OutOfMemory> {
         let network = &mut *self.reactor.network();
         if !self.make_room(network, len) {
-            return false;
+            return Ok(false);
         }
         let log = &mut network.streams[self.key].log;
         if let Some(abandoned) = self.large_loan.take() {
             log.recycle(abandoned);
         }
+        log.reserve(len)?;
         self.large_loan = (len > INLINE_LEN_MAX).then(|| log.storage(topic, len));
         if let Some(small) = self.small_loan.get_mut(..len) {
             small.fill(0);
         }
-        true
+        Ok(true)
     }
 
     pub fn loan(&self, len: usize) -> &[u8] {

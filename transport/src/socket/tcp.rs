@@ -159,7 +159,13 @@ impl Tcp {
 
     /// Asks the kernel which links are ready, and returns how many can send again.
     fn ask(&mut self) -> usize {
-        let _ = self.poll.poll(&mut self.events, Some(Duration::ZERO));
+        if self
+            .poll
+            .poll(&mut self.events, Some(Duration::ZERO))
+            .is_err()
+        {
+            return self.try_all();
+        }
         let (mut unblocked, mut count) = (0, 0);
         for event in &self.events {
             count += 1;
@@ -176,6 +182,21 @@ impl Tcp {
             queue_if_readable(&mut self.readable, event.token().0, link);
         }
         self.must_ask = count == EVENTS_MAX;
+        unblocked
+    }
+
+    /// Does as `ask` when the kernel will not say, by trying every link.
+    #[cold]
+    fn try_all(&mut self) -> usize {
+        let mut unblocked = 0;
+        for (key, link) in &mut self.links {
+            if std::mem::take(&mut link.is_blocked) {
+                link.flush();
+                unblocked += usize::from(!link.is_blocked);
+            }
+            link.is_readable = true;
+            queue_if_readable(&mut self.readable, key, link);
+        }
         unblocked
     }
 

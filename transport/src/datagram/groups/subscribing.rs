@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use slab::Slab;
+use verbus_proto::memory;
 use verbus_proto::repair::group::{Audience, Follower, FollowerConfig, Parting, Step, member_id};
 use verbus_proto::repair::packet::{Header, Heartbeat, Kind};
 use verbus_proto::repair::{Limits, MILLISECOND, NEVER, Nanos, Quota, Rations, Source};
@@ -230,6 +231,7 @@ impl<P: Multicast> Subscribing<P> {
             .as_ref()
             .filter(|_| !self.is_cancelled)?;
         let (ours, theirs, depth) = (route.mtu as u64, heartbeat.mtu, route.depth as u64);
+        let window_len = self.paths.options.window as usize * size_of::<Option<Frame>>();
         let back = if theirs > ours {
             let message = format!(
                 "MTU mismatch: a publisher sends packets of up to {theirs} bytes, and {} takes {ours}; \
@@ -237,6 +239,8 @@ impl<P: Multicast> Subscribing<P> {
                 route.local
             );
             Err(Error::new(ErrorKind::Unsupported, message))
+        } else if let Err(cause) = memory::check(window_len) {
+            Err(cause.into())
         } else {
             self.paths.each[path].port.route_back(index)
         };
