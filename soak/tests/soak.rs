@@ -51,6 +51,7 @@ fn each_broken_promise_fails_the_run() {
         ("corrupt", "is not what was sent"),
         ("gap", "lost 1..2 of a lossless stream"),
         ("truncate", "delivered plus lost is"),
+        ("discard", "that were accepted"),
         ("end", "ended, though nobody closed it"),
         ("vanish --patience 2", "has had nothing of stream"),
         ("stall --patience 1", "gets no new messages"),

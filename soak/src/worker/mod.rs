@@ -37,6 +37,8 @@ pub enum Sabotage {
     Gap,
     /// A stream ends before its last message
     Truncate,
+    /// A stream that was aborted or dropped lacks its last message
+    Discard,
     /// A stream that was dropped ends as if it were complete
     End,
     /// A short stream vanishes whole

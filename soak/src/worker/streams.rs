@@ -57,10 +57,14 @@ fn publish_stream(task: &Task, node: Node, pace: &mut Pace) -> Result<()> {
     if let Err(cause) = &stopped {
         clerk::report(Report::Note(cause.to_string()));
     }
+    let overcount = match how {
+        Stop::Close => Sabotage::Truncate,
+        Stop::Abort | Stop::Drop => Sabotage::Discard,
+    };
     clerk::report(Report::Stopped {
         id,
         how,
-        count: count + u64::from(task.sabotage == Some(Sabotage::Truncate)),
+        count: count + u64::from(task.sabotage == Some(overcount)),
         subscribers,
         is_flushed: stopped.is_ok(),
     });
