@@ -11,12 +11,15 @@ use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 use std::{env, fmt, io};
 
 use crate::Result;
 use crate::fabric::{Fabric, is_in_lab};
 
 const TABLE: &str = "table netdev verbus_soak";
+
+const CARRIER_PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum End {
@@ -77,7 +80,7 @@ impl Wire {
         } else if fabrics.iter().all(|fabric| *fabric == Fabric::Shm) {
             Ok(Self::Absent(Ipv4Addr::LOCALHOST))
         } else if is_in_lab() && Path::new("/sys/class/net/far0-port").exists() {
-            Ok(Self::Lab)
+            set_qdiscs("add").map(|()| Self::Lab)
         } else if let Some(fabric) = fabrics.iter().find(|fabric| fabric.is_rdma()) {
             let fix = "run it under `lab/run -n 1 -c 2 -w`, or give an RDMA interface's --ip";
             Err(format!("{fabric} needs the lab's wire: {fix}").into())
@@ -183,20 +186,45 @@ impl Damage {
     }
 }
 
+/// In the lab it does as `lab/cable`, whose filter keeps Soft-RoCE from failing the kernel's own
+/// queue pair. But adding or removing the filter's qdisc refuses packets for a moment too, and here
+/// connections are made all the time. So the qdisc stays for the whole run.
 fn set_cable(end: End, is_plugged: bool) -> Result<()> {
-    let (action, state) = if is_plugged {
-        ("plug", "up")
-    } else {
-        ("pull", "down")
-    };
-    match env::var("LAB_SOURCE") {
-        Ok(lab) => feed(
-            Command::new(lab + "/cable").args([action, &end.to_string()]),
-            "",
-        )
-        .map(drop),
-        Err(_) => ip(&format!("link set {end}-port {state}")),
+    let state = if is_plugged { "up" } else { "down" };
+    let set_port = || ip(&format!("link set {end}-port {state}"));
+    if !is_in_lab() {
+        return set_port();
+    } else if !is_plugged {
+        tc(&format!("filter add dev {end} egress matchall action trap"))?;
+        return set_port();
     }
+    set_port()?;
+    // The kernel lets an interface send again when it notes the carrier, up to a second later.
+    let deadline = Instant::now() + CARRIER_PATIENCE;
+    while fs::read_to_string(format!("/sys/class/net/{end}/operstate"))?.trim() != "up" {
+        if Instant::now() > deadline {
+            return Err(format!("{end} did not get its carrier back").into());
+        }
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    tc(&format!("filter del dev {end} egress"))
+}
+
+impl Drop for Wire {
+    fn drop(&mut self) {
+        if let Self::Lab = self {
+            let _ = set_qdiscs("del");
+        }
+    }
+}
+
+fn set_qdiscs(action: &str) -> Result<()> {
+    let lines = End::BOTH.map(|end| format!("qdisc {action} dev {end} clsact"));
+    tc(&lines.join("\n"))
+}
+
+fn tc(script: &str) -> Result<()> {
+    feed(Command::new("tc").args(["-batch", "-"]), script).map(drop)
 }
 
 fn unshare(flags: i32) -> io::Result<()> {
