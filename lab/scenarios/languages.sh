@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # A feed goes from C++ on host 1 to Python on host 2, and through async Rust on host 3, byte for byte.
+# Then each host checks threads and forks in Python on one RDMA fabric.
 
 target=${CARGO_TARGET_DIR:-target}
 itch_sample --symbols 10 --messages 300 >"$TMPDIR/feed"
@@ -16,3 +17,30 @@ case $LAB_HOST in
   3) async_echo rdma://host3:7000 & ;;
 esac
 barrier copied
+
+fabrics=(rdma://host1:7100 rdma+ud://host2:7100 rdma+mc://239.1.1.1:7100)
+LD_PRELOAD='' "$target/venv/bin/python" - "${fabrics[LAB_HOST - 1]}?slow=block&ring=64KiB" <<'PYTHON'
+import os, sys, threading, verbus
+
+def read_one():
+    kept.append(verbus.Node(sys.argv[1]).subscriber("a"))
+    kept.append(kept[0].receive(60).data)
+
+with verbus.Node(sys.argv[1]) as node:
+    source, kept, reader = node.publisher("a"), [], threading.Thread(target=read_one)
+    reader.start()
+    source.wait_for_subscribers(1, 60)
+    if os.fork() == 0:
+        try:
+            source.send(b"child")
+        except verbus.WrongThreadError:
+            sys.exit(0)
+        sys.exit(1)
+    assert os.wait()[1] == 0
+    source.send(b"parent")
+    reader.join()
+    for _ in range(500):
+        source.send(bytes(1000), 60)
+    assert kept[1] == b"parent" and source.subscribers == 0
+PYTHON
+barrier checked

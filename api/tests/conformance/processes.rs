@@ -132,7 +132,7 @@ fn a_child_can_neither_ask_nor_answer_for_its_parent(place: &Place) {
 }
 
 fn pass_one_message(place: &Place) {
-    let (mut source, mut feed) = place.pair("");
+    let (mut source, mut feed) = place.pair("grace=0ms");
     source.send(1, 16);
     feed.read_to(1);
     assert_eq!(feed.heard.seen(), [Messages(0..1)]);
@@ -269,7 +269,7 @@ fn a_subscriber_whose_thread_has_ended_holds_nobody_back(place: &Place) {
 
 fn children_are_distinct_members_of_a_group(place: &Place) {
     place.alone(|place, _| {
-        // This draws on the thread's random numbers, whose state the children inherit.
+        // The children inherit whatever this leaves in the thread, such as a generator's state.
         pass_one_message(&place.another());
         let read = || assert_eq!(place.feed("").read_stops(1), [Messages(0..10), End]);
         let children = [(); 2].map(|()| Fork::run(read));
