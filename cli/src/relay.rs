@@ -1,23 +1,101 @@
-//! Publishing what comes from elsewhere, on whatever topics it has.
+//! Publishing a file's or an exchange's messages, on whatever topics they have.
+
+use std::time::Duration;
 
 use verbus::{Batch, Publisher};
-use verbus_feeds::{Counts, Flow, Sink, Stop, TopicId, TopicMap};
+use verbus_feeds::{Counts, Ending, Flow, Sink, Stop, TopicId, TopicMap};
 
 use crate::notice::{Tally, notice};
 use crate::session::Session;
-use crate::status::{Failure, Result};
+use crate::status::{Done, Failure, Result};
 
 /// A stream needs a topic in order to listen before any is known. Nothing is sent on this one.
 const OWN_TOPIC: &str = "_verbus";
 
-/// A stream of many topics. It packs whatever it is given until [`Relay::flush`].
-pub struct Relay<'a> {
-    pub session: &'a Session,
+/// The stream or streams on which a source goes out. It packs what it is given until a flush.
+pub trait Carrier: Sized {
+    /// Starts listening.
+    fn open(session: &Session) -> Result<Self>;
+    fn wait_for_subscribers(&self, session: &Session, wanted: usize) -> Result<()>;
+    fn add_topic(&mut self, session: &Session, name: &str, schema: u32) -> Result<TopicId>;
+    fn send(&mut self, session: &Session, topic: TopicId, bytes: &[u8]) -> Result<()>;
+    fn send_gap(&mut self, session: &Session, count: u64) -> Result<()>;
+    fn flush(&mut self, session: &Session) -> Result<()>;
+
+    /// Sends the last of what it has, before the node is closed or, if `sending` failed, aborted.
+    fn finish(&mut self, session: &Session, sending: Result<()>) -> Result<()>;
+
+    /// Waits for up to `timeout`, or until a flush is due.
+    fn wait(&self, session: &Session, timeout: Duration) -> Result<()> {
+        session.wait(&[], timeout)
+    }
+
+    fn begin_pass(&mut self, _is_last: bool) {}
+
+    /// As [`Sink::position`].
+    fn position(&mut self, _stream: u64, _sequence: u64) {}
+
+    /// As [`Sink::ending`].
+    fn ending(&mut self, _session: &Session, _stream: u64, _ending: Ending) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// The node's own stream, which is the fast path.
+pub struct OwnStream {
     own: Publisher,
     /// By [`TopicId`].
     publishers: Vec<Publisher>,
-    ids: TopicMap<TopicId>,
     batch: Option<Batch>,
+}
+
+impl Carrier for OwnStream {
+    fn open(session: &Session) -> Result<Self> {
+        let own = session.node.publisher(OWN_TOPIC)?;
+        Ok(Self {
+            batch: Some(own.batch()),
+            own,
+            publishers: Vec::new(),
+        })
+    }
+
+    fn wait_for_subscribers(&self, session: &Session, wanted: usize) -> Result<()> {
+        session.wait_for_subscribers(&self.own, wanted)
+    }
+
+    fn add_topic(&mut self, session: &Session, name: &str, schema: u32) -> Result<TopicId> {
+        // A bad name is the source's fault, not wrong usage.
+        let publisher = session.node.publisher_with_schema_id(name, schema);
+        self.publishers.push(publisher.map_err(Failure::new)?);
+        Ok(TopicId(self.publishers.len() as u32 - 1))
+    }
+
+    #[inline(always)]
+    fn send(&mut self, session: &Session, topic: TopicId, bytes: &[u8]) -> Result<()> {
+        session.send(&mut self.publishers[topic.0 as usize], bytes)
+    }
+
+    fn send_gap(&mut self, session: &Session, count: u64) -> Result<()> {
+        session.persist(&mut self.own, |own| own.send_gap(count))
+    }
+
+    fn flush(&mut self, _session: &Session) -> Result<()> {
+        drop(self.batch.take());
+        self.batch = Some(self.own.batch());
+        Ok(())
+    }
+
+    fn finish(&mut self, _session: &Session, sending: Result<()>) -> Result<()> {
+        self.batch = None;
+        sending
+    }
+}
+
+/// The sink that publishes a source, and counts what it has sent.
+pub struct Relay<'a, C = OwnStream> {
+    pub session: &'a Session,
+    pub carrier: C,
+    ids: TopicMap<TopicId>,
     pub sent: Tally,
     /// What the source lacked.
     pub lost: u64,
@@ -25,16 +103,14 @@ pub struct Relay<'a> {
     failure: Option<Failure>,
 }
 
-impl<'a> Relay<'a> {
+impl<'a, C: Carrier> Relay<'a, C> {
     /// Starts listening.
     pub fn open(session: &'a Session) -> Result<Self> {
-        let own = session.node.publisher(OWN_TOPIC)?;
+        let carrier = C::open(session)?;
         session.announce();
         Ok(Self {
             session,
-            batch: Some(own.batch()),
-            own,
-            publishers: Vec::new(),
+            carrier,
             ids: TopicMap::default(),
             sent: Tally::default(),
             lost: 0,
@@ -43,44 +119,26 @@ impl<'a> Relay<'a> {
     }
 
     pub fn wait_for_subscribers(&self, wanted: usize) -> Result<()> {
-        self.session.wait_for_subscribers(&self.own, wanted)
-    }
-
-    #[inline]
-    pub fn id_of(&mut self, topic: &str, schema: u32) -> Result<TopicId> {
-        self.ids.get_or_make(topic, schema, || {
-            // A bad name is the source's fault, not wrong usage.
-            let publisher = self.session.node.publisher_with_schema_id(topic, schema);
-            self.publishers.push(publisher.map_err(Failure::new)?);
-            Ok(TopicId(self.publishers.len() as u32 - 1))
-        })
+        self.carrier.wait_for_subscribers(self.session, wanted)
     }
 
     #[inline(always)]
     pub fn send(&mut self, topic: TopicId, bytes: &[u8]) -> Result<()> {
-        self.session
-            .send(&mut self.publishers[topic.0 as usize], bytes)?;
+        self.carrier.send(self.session, topic, bytes)?;
         self.sent.add(bytes.len());
         Ok(())
     }
 
-    pub fn send_gap(&mut self, count: u64) -> Result<()> {
-        self.lost = self.lost.saturating_add(count);
-        self.session
-            .persist(&mut self.own, |own| own.send_gap(count))
-    }
-
     /// Sends what is packed, and reports peers. Call it before anything that may take time.
     pub fn flush(&mut self) -> Result<()> {
-        drop(self.batch.take());
-        self.batch = Some(self.own.batch());
+        self.carrier.flush(self.session)?;
         self.session.attend()
     }
 
-    /// Ends the stream if `sending` went well, and otherwise breaks it off.
+    /// Ends the streams if `sending` went well, and otherwise breaks them off.
     pub fn end(&mut self, sending: Result<()>) -> Result<()> {
-        self.batch = None;
-        self.session.end_stream(sending)
+        let finished = self.carrier.finish(self.session, sending);
+        self.session.end_stream(finished)
     }
 
     /// Tells a source to stop if there is a failure, and keeps that for [`Relay::explain`].
@@ -100,7 +158,7 @@ impl<'a> Relay<'a> {
     }
 
     /// `3 messages (96 bytes) in 0.002 s, 0 lost; heartbeats: 4`.
-    pub fn summary(&self, time: std::time::Duration, counts: &Counts) -> String {
+    pub fn summary(&self, time: Duration, counts: &Counts) -> String {
         let joint = if *counts == Counts::default() {
             ""
         } else {
@@ -114,6 +172,14 @@ impl<'a> Relay<'a> {
     }
 }
 
+/// Names each cause of data that the source had and did not deliver, which is loss as a gap is.
+pub fn report_dropped(done: Done, counts: &Counts) -> Done {
+    counts.dropped().fold(done, |_, cause| {
+        notice!("lost: {cause}");
+        Done::WithLoss
+    })
+}
+
 pub fn source_failure(name: &str, error: &verbus_feeds::Error) -> Failure {
     match error {
         verbus_feeds::Error::Invalid(_) => Failure::usage(format!("{name}: {error}")),
@@ -121,9 +187,11 @@ pub fn source_failure(name: &str, error: &verbus_feeds::Error) -> Failure {
     }
 }
 
-impl Sink for Relay<'_> {
+impl<C: Carrier> Sink for Relay<'_, C> {
     fn topic(&mut self, name: &str, schema: u32) -> Flow<TopicId> {
-        let id = self.id_of(name, schema);
+        let id = (self.ids).get_or_make(name, schema, || {
+            self.carrier.add_topic(self.session, name, schema)
+        });
         self.flow(id)
     }
 
@@ -135,7 +203,25 @@ impl Sink for Relay<'_> {
 
     fn gap(&mut self, count: u64) -> Flow {
         notice!("gap: {count} messages lost");
-        let sent = self.send_gap(count);
+        self.lost = self.lost.saturating_add(count);
+        let sent = self.carrier.send_gap(self.session, count);
         self.flow(sent)
+    }
+
+    #[inline]
+    fn position(&mut self, stream: u64, sequence: u64) {
+        self.carrier.position(stream, sequence);
+    }
+
+    fn ending(&mut self, stream: u64, ending: Ending) -> Flow {
+        if ending == Ending::Interrupted {
+            notice!("break: the publisher of recorded stream {stream:016x} was lost here");
+        }
+        let sent = self.carrier.ending(self.session, stream, ending);
+        self.flow(sent)
+    }
+
+    fn note(&mut self, text: &str) {
+        notice!("{text}");
     }
 }

@@ -1,49 +1,104 @@
 //! Telling a file's format from its content.
 
 use std::io::Read;
+use std::net::SocketAddr;
 
 use crate::input::Input;
-use crate::{Counts, Error, Sink, capture, itch_file, recording};
+use crate::sink::Nowhere;
+use crate::{Counts, Error, Sink, Symbols, capture, compression, itch_file, recording};
 
-const GZIP: &[u8] = b"\x1f\x8b";
-const PCAP: [u32; 2] = [0xa1b2_c3d4, 0xa1b2_3c4d];
+/// A download may have been compressed once more on its way.
+const LAYERS_MAX: usize = 2;
 
 /// Files that users are likely to try, and what to do about each.
-const OTHERS: [(&[u8], &str); 7] = [
-    (b"\x28\xb5\x2f\xfd", "zstd data; pipe it in from `zstdcat`"),
-    (b"\xfd7zXZ", "xz data; pipe it in from `xzcat`"),
-    (b"BZh", "bzip2 data; pipe it in from `bzcat`"),
-    (b"\x04\x22\x4d\x18", "LZ4 data; pipe it in from `lz4cat`"),
-    (b"PK\x03\x04", "a zip archive; pipe it in from `unzip -p`"),
-    (GZIP, "gzip inside gzip; pipe it in from `zcat`"),
-    (b"\x00\x05T", "ITCH 4.1, by its first record"),
+const OTHERS: [(usize, &[u8], &str); 4] = [
+    (
+        0,
+        b"PK\x03\x04",
+        "a zip archive; pipe it in from `unzip -p`",
+    ),
+    (0, b"7z\xbc\xaf", "a 7z archive; pipe it in from `7z e -so`"),
+    (0, b"\x00\x05T", "ITCH 4.1, by its first record"),
+    (257, b"ustar", "a tar archive; pipe it in from `tar -xOf`"),
 ];
 
-/// Reads an ITCH 5.0 file, a pcap or pcapng capture or a recording, gzipped or not, into `sink`.
-///
-/// Memory does not grow with the file. Before any error, all that precedes its cause is delivered.
+/// What the user knows and a file does not say.
+#[derive(Debug, Clone, Default)]
+pub struct Options {
+    /// For each feed, the destinations of a capture that are its lines, and no others are.
+    pub feeds: Vec<Vec<SocketAddr>>,
+    /// Takes no packet for damaged because of its UDP checksum.
+    pub ignores_checksums: bool,
+    /// For ITCH that starts after its directory.
+    pub symbols: Symbols,
+}
+
+#[derive(Debug, Clone, Copy)]
+enum Format {
+    Itch,
+    Pcap,
+    Pcapng,
+    Recording { has_streams: bool },
+}
+
+/// An ITCH 5.0 file, a pcap or pcapng capture or a recording, compressed or not.
+pub struct File<'a> {
+    input: Input<'a>,
+    format: Format,
+}
+
+impl<'a> File<'a> {
+    /// Reads enough to know the format.
+    pub fn open(source: impl Read + 'a) -> Result<Self, Error> {
+        let mut input = Input::new(source);
+        input.fill(mcap::MAGIC.len(), &mut Nowhere)?;
+        for _ in 0..LAYERS_MAX {
+            if compression::is_compressed(input.window()) {
+                input = input.unpacked();
+                input.fill(mcap::MAGIC.len(), &mut Nowhere)?;
+            }
+        }
+        let format = if input.window().starts_with(mcap::MAGIC) {
+            let has_streams = recording::has_streams(&mut input)?;
+            Format::Recording { has_streams }
+        } else if capture::pcap::is_next(input.window()) {
+            Format::Pcap
+        } else if capture::pcapng::is_next(input.window()) {
+            Format::Pcapng
+        } else if itch_file::is_next(&mut input, &mut Nowhere)? {
+            Format::Itch
+        } else {
+            return Err(unsupported(&describe(input.window())));
+        };
+        Ok(Self { input, format })
+    }
+
+    /// Whether its messages have [positions](Sink::position), and its streams [endings](Sink::ending).
+    pub fn has_streams(&self) -> bool {
+        matches!(self.format, Format::Recording { has_streams: true })
+    }
+
+    /// Reads all of it into `sink`. Memory does not grow with the file. Before any error, all that
+    /// precedes its cause is delivered.
+    pub fn read(
+        mut self,
+        options: &Options,
+        sink: &mut impl Sink,
+        counts: &mut Counts,
+    ) -> Result<(), Error> {
+        let input = &mut self.input;
+        match self.format {
+            Format::Itch => itch_file::read(input, &options.symbols, sink, counts),
+            Format::Pcap => capture::read(capture::pcap::read, input, options, sink, counts),
+            Format::Pcapng => capture::read(capture::pcapng::read, input, options, sink, counts),
+            Format::Recording { has_streams } => recording::read(input, has_streams, sink, counts),
+        }
+    }
+}
+
+/// Opens and reads a [`File`] with no options.
 pub fn read(source: impl Read, sink: &mut impl Sink, counts: &mut Counts) -> Result<(), Error> {
-    let mut input = Input::new(source);
-    input.fill(mcap::MAGIC.len(), sink)?;
-    if input.window().starts_with(GZIP) {
-        input = input.unpacked();
-        input.fill(mcap::MAGIC.len(), sink)?;
-    }
-    let start = input.window();
-    let magic = start.first_chunk().map_or(0, |it| u32::from_le_bytes(*it));
-    if start.starts_with(mcap::MAGIC) {
-        recording::read(&mut input, sink)
-    } else if PCAP.contains(&magic) || PCAP.contains(&magic.swap_bytes()) {
-        capture::read_pcap(&mut input, sink, counts)
-    } else if magic == pcap_parser::SHB_MAGIC {
-        capture::read_pcapng(&mut input, sink, counts)
-    } else if let Some((_, other)) = OTHERS.iter().find(|(magic, _)| start.starts_with(magic)) {
-        Err(unsupported(other))
-    } else if itch_file::is_next(&mut input, sink)? {
-        itch_file::read(&mut input, sink, counts)
-    } else {
-        Err(unsupported(&describe(input.window())))
-    }
+    File::open(source)?.read(&Options::default(), sink, counts)
 }
 
 pub(crate) fn unsupported(found: &str) -> Error {
@@ -55,7 +110,12 @@ pub(crate) fn unsupported(found: &str) -> Error {
 fn describe(bytes: &[u8]) -> String {
     let start = &bytes[..bytes.len().min(32)];
     let is_text = |byte: &u8| byte.is_ascii_graphic() || byte.is_ascii_whitespace();
-    if start.is_empty() {
+    let has = |at: usize, magic| bytes.get(at..).is_some_and(|it| it.starts_with(magic));
+    if let Some((.., other)) = OTHERS.iter().find(|(at, magic, _)| has(*at, magic)) {
+        (*other).into()
+    } else if compression::is_compressed(bytes) {
+        format!("more than {LAYERS_MAX} layers of compression; take one off first")
+    } else if start.is_empty() {
         "nothing: it is empty".into()
     } else if start.iter().all(is_text) {
         let start = start.escape_ascii();

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::io::{self, Read};
 
+use crate::compression::Decompressor;
 use crate::{Error, Sink};
 
 /// Small enough to stay in the core's cache, and large enough to make system calls rare.
@@ -16,7 +17,7 @@ pub(crate) struct Input<'a> {
     /// The bytes and the whole records before the window.
     offset: u64,
     records: u64,
-    is_gzip: bool,
+    is_unpacked: bool,
 }
 
 impl<'a> Input<'a> {
@@ -28,16 +29,16 @@ impl<'a> Input<'a> {
             end: 0,
             offset: 0,
             records: 0,
-            is_gzip: false,
+            is_unpacked: false,
         }
     }
 
-    /// What is unread, through gzip.
+    /// What is unread, decompressed.
     pub fn unpacked(self) -> Self {
         let packed = io::Cursor::new(self.window().to_vec()).chain(self.source);
         Self {
-            is_gzip: true,
-            ..Self::new(flate2::read::MultiGzDecoder::new(packed))
+            is_unpacked: true,
+            ..Self::new(Decompressor::new(packed))
         }
     }
 
@@ -64,7 +65,6 @@ impl<'a> Input<'a> {
                 Ok(count) => self.end += count,
                 // The sink gets its chance to stop.
                 Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
-                Err(cause) if self.is_gzip => return Err(self.broken(format!("gzip: {cause}"))),
                 Err(cause) => return Err(self.broken(cause)),
             }
         }
@@ -83,6 +83,16 @@ impl<'a> Input<'a> {
         )))
     }
 
+    /// Moves past `len` bytes, or as many as there are, without holding them.
+    pub fn skip(&mut self, mut len: u64, sink: &mut impl Sink) -> Result<(), Error> {
+        while len > 0 && self.fill(1, sink)? {
+            let step = len.min(self.window().len() as u64);
+            self.advance(step as usize, 0);
+            len -= step;
+        }
+        Ok(())
+    }
+
     /// Grows only as bytes arrive, so a false length in a file reserves nothing.
     fn read_more(&mut self) -> io::Result<usize> {
         if self.start > 0 {
@@ -90,6 +100,7 @@ impl<'a> Input<'a> {
             (self.start, self.end) = (0, self.end - self.start);
         }
         if self.end == self.buffer.len() {
+            self.buffer.try_reserve_exact(self.end)?;
             self.buffer.resize(self.end * 2, 0);
         }
         self.source.read(&mut self.buffer[self.end..])
@@ -101,7 +112,7 @@ impl<'a> Input<'a> {
         Error::Broken {
             record: self.records + 1,
             offset: self.offset,
-            is_gzip: self.is_gzip,
+            is_unpacked: self.is_unpacked,
             cause: cause.to_string(),
         }
     }

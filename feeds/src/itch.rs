@@ -6,7 +6,7 @@
 use crate::field;
 
 /// The bytes that every type shares.
-pub(crate) const HEADER_LEN: usize = 11;
+const HEADER_LEN: usize = 11;
 
 const LENS: [u8; 256] = {
     let kinds = b"SRHYLVWKJhAFECXDUPQBINO";
@@ -45,6 +45,25 @@ pub fn locate(message: &[u8]) -> u16 {
         [_, high, low, ..] => u16::from_be_bytes([*high, *low]),
         _ => 0,
     }
+}
+
+/// The stock's symbol, padded, if the message is of a type that carries one and it is not blank.
+pub(crate) fn symbol(message: &[u8]) -> Option<[u8; 8]> {
+    let at = match message.first()? {
+        b'R' => HEADER_LEN,
+        _ if !is_known(message) => return None,
+        b'H' | b'Y' | b'K' | b'J' | b'h' | b'N' | b'O' => HEADER_LEN,
+        b'L' => 15,
+        b'Q' => 19,
+        b'A' | b'F' | b'P' => 24,
+        b'I' => 28,
+        _ => return None,
+    };
+    let symbol: [u8; 8] = *message.get(at..)?.first_chunk()?;
+    symbol
+        .iter()
+        .any(|byte| !matches!(byte, b' ' | 0))
+        .then_some(symbol)
 }
 
 /// Nanoseconds since midnight.

@@ -1,8 +1,8 @@
 //! ITCH files, in which each message follows its length: two bytes, big-endian.
 
+use crate::directory::Directory;
 use crate::input::Input;
-use crate::topics::Directory;
-use crate::{Counts, Error, NO_TIME, Sink, itch};
+use crate::{Counts, Error, NO_TIME, Sink, Symbols, itch};
 
 /// How many records of unknown types a file may start with.
 const UNKNOWN_AT_START_MAX: usize = 8;
@@ -36,8 +36,19 @@ pub(crate) fn is_next(input: &mut Input<'_>, sink: &mut impl Sink) -> Result<boo
     Ok(false)
 }
 
+/// Whether a known record follows the next two bytes. More zeros than that are damage.
+#[cold]
+fn is_known_after_end(input: &mut Input<'_>, sink: &mut impl Sink) -> Result<bool, Error> {
+    if !input.fill(5, sink)? {
+        return Ok(false);
+    }
+    let head @ [_, _, kind] = crate::field(input.window(), 2);
+    Ok(itch::len_of(kind) > 0 && message_len(head) == itch::len_of(kind))
+}
+
 pub(crate) fn read(
     input: &mut Input<'_>,
+    symbols: &Symbols,
     sink: &mut impl Sink,
     counts: &mut Counts,
 ) -> Result<(), Error> {
@@ -59,12 +70,17 @@ pub(crate) fn read(
                 // Its own time sets the pace only while no better one is known.
                 time = time.or(itch::time(message));
             }
-            let topic = directory.topic(message, sink)?;
+            let topic = directory.topic(message, symbols, sink, counts)?;
             sink.message(topic, time.unwrap_or(NO_TIME), message)?;
             (rest, records) = (&rest[2 + len..], records + 1);
         };
         input.advance(input.window().len() - rest.len(), records);
         match wanted {
+            // The empty record that ends a file, with another file joined on.
+            Some((0, 0)) if is_known_after_end(input, sink)? => {
+                input.advance(2, 0);
+                directory.doubt();
+            }
             Some((0, kind)) => {
                 return Err(input.broken(format!(
                     "its length is given as 0 and its type, '{}', is not one of ITCH 5.0, so its end cannot be found",

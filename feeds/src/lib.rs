@@ -19,9 +19,10 @@
 #![forbid(unsafe_code)]
 
 mod capture;
+pub mod compression;
 mod counts;
-mod datagram;
 mod detect;
+mod directory;
 mod input;
 pub mod itch;
 mod itch_file;
@@ -30,12 +31,14 @@ mod packet;
 pub mod recording;
 mod sequence;
 mod sink;
+mod symbols;
 pub mod synthetic;
 mod topics;
 
 pub use counts::Counts;
-pub use detect::read;
-pub use sink::{Flow, NO_TIME, Sink, Stop, TopicId};
+pub use detect::{File, Options, read};
+pub use sink::{Ending, Flow, NO_TIME, Sink, Stop, TopicId};
+pub use symbols::Symbols;
 pub use topics::{TopicMap, symbol_word};
 
 /// Why a file or a feed could not be read or written. The caller adds its name.
@@ -51,14 +54,14 @@ pub enum Error {
     #[error("{0}")]
     Unsupported(String),
     /// The file breaks off. Everything before this record was delivered.
-    #[error("record {record} at byte offset {offset}{}: {cause}", if *is_gzip { " of the unpacked data" } else { "" })]
+    #[error("record {record} at byte offset {offset}{}: {cause}", if *is_unpacked { " of the unpacked data" } else { "" })]
     Broken {
         /// The record's number, from 1. In a capture it is the packet's.
         record: u64,
         /// Where the record starts.
         offset: u64,
-        /// Whether that offset is in what gzip unpacked.
-        is_gzip: bool,
+        /// Whether that offset is in what was decompressed.
+        is_unpacked: bool,
         /// What is wrong there.
         cause: String,
     },

@@ -1,6 +1,8 @@
 //! The packets of MoldUDP64 and IEX-TP, which both number their messages within a session.
 
-use crate::field;
+use std::fmt;
+
+use crate::{NO_TIME, field};
 
 pub(crate) const MOLD_HEADER_LEN: usize = 20;
 const IEX_HEADER_LEN: usize = 40;
@@ -17,66 +19,179 @@ pub(crate) enum Session {
     Iex([u8; 10]),
 }
 
-/// A packet whose message blocks have been checked to fill it exactly.
+impl Session {
+    /// What a payload that cannot be read has where each protocol names its session.
+    pub fn claimed_by(payload: &[u8]) -> impl Iterator<Item = Self> {
+        let at = |offset: usize| payload.get(offset..)?.first_chunk().copied();
+        [at(0).map(Self::Mold), at(2).map(Self::Iex)]
+            .into_iter()
+            .flatten()
+    }
+
+    /// IEX's protocol and channel, of which one destination may carry several.
+    pub fn channel(self) -> Option<[u8; 6]> {
+        match self {
+            Self::Mold(_) => None,
+            Self::Iex(ids) => Some(field(&ids, 0)),
+        }
+    }
+}
+
+impl fmt::Display for Session {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Mold(name) => {
+                let name = String::from_utf8_lossy(name);
+                write!(f, "session {:?}", name.trim_matches([' ', '\0']))
+            }
+            Self::Iex(ids) => write!(f, "IEX session {}", u32::from_le_bytes(field(ids, 6))),
+        }
+    }
+}
+
+/// A packet whose message blocks have been checked.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Packet<'a> {
     pub session: Session,
     /// The number of the first message or, in a heartbeat, of the next one.
     pub first: u64,
+    /// The whole messages in `blocks`.
     pub count: u16,
+    /// The messages after those that the packet had on the wire.
+    pub missing: u16,
     pub ends_session: bool,
     /// The sender's clock. Only IEX-TP has it.
     pub sent: Option<u64>,
+    /// The time that its messages are given.
+    pub time: u64,
     pub blocks: &'a [u8],
 }
 
 impl<'a> Packet<'a> {
+    /// Reads the start of a UDP payload that had `len` bytes on the wire.
+    pub fn parse(payload: &'a [u8], len: usize) -> Option<Self> {
+        let checked = |packet: Self| packet.checked(len - payload.len());
+        (Self::iex_header(payload, len).and_then(checked))
+            .or_else(|| Self::mold_header(payload).and_then(checked))
+    }
+
     pub fn mold(payload: &'a [u8]) -> Option<Self> {
+        Self::mold_header(payload)?.checked(0)
+    }
+
+    /// Whether the payload asks a MoldUDP64 server for messages.
+    pub fn is_request(payload: &[u8]) -> bool {
+        payload.len() == MOLD_HEADER_LEN
+            && Packet::mold_header(payload).is_some_and(|it| it.count > 0)
+    }
+
+    fn mold_header(payload: &'a [u8]) -> Option<Self> {
         let (header, blocks) = payload.split_first_chunk::<MOLD_HEADER_LEN>()?;
-        let (name, count) = (
+        let (name, first) = (
             field::<10>(header, 0),
-            u16::from_be_bytes(field(header, 18)),
+            u64::from_be_bytes(field(header, 10)),
         );
-        let is_text = name[0] != 0 && name.iter().all(|byte| matches!(byte, 0 | b' '..=b'~'));
-        let packet = Self {
+        let count = u16::from_be_bytes(field(header, 18));
+        let is_text = name.iter().all(|byte| matches!(byte, 0 | b' '..=b'~'));
+        // Zeros at the start of some other protocol are no blank name.
+        let is_named = is_text && (name[0] != 0 || name == [0; 10] && first > 0);
+        (is_named && first < SEQUENCE_MAX).then_some(Self {
             session: Session::Mold(name),
-            first: u64::from_be_bytes(field(header, 10)),
+            first,
             count: if count == END_OF_SESSION { 0 } else { count },
+            missing: 0,
             ends_session: count == END_OF_SESSION,
             sent: None,
+            time: NO_TIME,
             blocks,
-        };
-        (is_text && packet.is_whole()).then_some(packet)
+        })
     }
 
-    pub fn iex(payload: &'a [u8]) -> Option<Self> {
+    fn iex_header(payload: &'a [u8], len: usize) -> Option<Self> {
         let (header, blocks) = payload.split_first_chunk::<IEX_HEADER_LEN>()?;
-        let packet = Self {
+        let blocks_len = usize::from(u16::from_le_bytes(field(header, 12)));
+        let first = u64::from_le_bytes(field(header, 24));
+        let is_iex = header[0] == 1 && IEX_HEADER_LEN + blocks_len == len;
+        (is_iex && first < SEQUENCE_MAX).then(|| Self {
             session: Session::Iex(field(header, 2)),
-            first: u64::from_le_bytes(field(header, 24)),
+            first,
             count: u16::from_le_bytes(field(header, 14)),
+            missing: 0,
             ends_session: false,
             sent: Some(u64::from_le_bytes(field(header, 32))),
+            time: NO_TIME,
             blocks,
-        };
-        let (version, len) = (header[0], u16::from_le_bytes(field(header, 12)));
-        (version == 1 && usize::from(len) == blocks.len() && packet.is_whole()).then_some(packet)
+        })
     }
 
-    fn is_whole(&self) -> bool {
+    /// Checks that the blocks, with the `cut` bytes that a capture left out, hold the count.
+    fn checked(self, cut: usize) -> Option<Self> {
         let mut messages = self.messages();
-        self.first < SEQUENCE_MAX
-            && messages.by_ref().count() == usize::from(self.count)
-            && messages.rest.is_empty()
+        let count = u16::try_from(messages.by_ref().count()).ok()?;
+        let (missing, rest) = (self.count.checked_sub(count)?, messages.rest.len());
+        let fits = match missing {
+            0 => rest + cut == 0,
+            _ => cut > 0 && 2 * usize::from(missing) <= rest + cut,
+        };
+        fits.then(|| Self {
+            count,
+            missing,
+            blocks: &self.blocks[..self.blocks.len() - rest],
+            ..self
+        })
     }
 
-    /// The number after its last message.
+    /// The number after its last message, missing ones included.
     pub fn end(&self) -> u64 {
-        self.first + u64::from(self.count)
+        self.first + u64::from(self.count) + u64::from(self.missing)
+    }
+
+    /// The same packet with all of its messages missing.
+    pub fn emptied(&self) -> Packet<'static> {
+        Packet {
+            count: 0,
+            missing: self.count + self.missing,
+            blocks: &[],
+            ..*self
+        }
     }
 
     pub fn messages(&self) -> Messages<'a> {
-        Messages::new(self.session, self.blocks)
+        Messages {
+            rest: self.blocks,
+            is_big_endian: matches!(self.session, Session::Mold(_)),
+        }
+    }
+
+    /// Each message with its number.
+    pub fn numbered(&self) -> impl Iterator<Item = (u64, &'a [u8])> + use<'a> {
+        (self.first..).zip(self.messages())
+    }
+}
+
+/// A packet that owns its blocks.
+#[derive(Debug)]
+pub(crate) struct OwnedPacket {
+    header: Packet<'static>,
+    blocks: Box<[u8]>,
+}
+
+impl OwnedPacket {
+    pub fn new(packet: &Packet<'_>) -> Self {
+        Self {
+            header: Packet {
+                blocks: &[],
+                ..*packet
+            },
+            blocks: packet.blocks.into(),
+        }
+    }
+
+    pub fn get(&self) -> Packet<'_> {
+        Packet {
+            blocks: &self.blocks,
+            ..self.header
+        }
     }
 }
 
@@ -84,15 +199,6 @@ impl<'a> Packet<'a> {
 pub(crate) struct Messages<'a> {
     rest: &'a [u8],
     is_big_endian: bool,
-}
-
-impl<'a> Messages<'a> {
-    pub fn new(session: Session, blocks: &'a [u8]) -> Self {
-        Self {
-            rest: blocks,
-            is_big_endian: matches!(session, Session::Mold(_)),
-        }
-    }
 }
 
 impl<'a> Iterator for Messages<'a> {

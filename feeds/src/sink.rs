@@ -15,6 +15,15 @@ pub type Flow<T = ()> = Result<T, Stop>;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct TopicId(pub u32);
 
+/// How a recorded stream stopped.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    /// Its publisher closed it.
+    End,
+    /// Its publisher was lost.
+    Interrupted,
+}
+
 /// Takes a feed's messages and gaps, in order.
 pub trait Sink {
     /// Names a topic before its first message. `schema` is 0 for plain bytes. A source may name
@@ -28,8 +37,37 @@ pub trait Sink {
     /// Learns that the feed lacks `count` messages here.
     fn gap(&mut self, count: u64) -> Flow;
 
+    /// Learns the stream and the number of the next message or gap. Only a source that
+    /// [has streams](crate::File::has_streams) calls it, and does so before each.
+    fn position(&mut self, _stream: u64, _sequence: u64) {}
+
+    /// Learns that a stream stops here. One that was interrupted may go on later.
+    fn ending(&mut self, _stream: u64, _ending: Ending) -> Flow {
+        Ok(())
+    }
+
+    /// Takes a line for the user: something that was decided, or a warning.
+    fn note(&mut self, _text: &str) {}
+
     /// Learns that the source is about to read its file, which may block.
     fn before_read(&mut self) -> Flow {
         Ok(())
+    }
+}
+
+/// The sink for reading that delivers nothing.
+pub(crate) struct Nowhere;
+
+impl Sink for Nowhere {
+    fn topic(&mut self, _name: &str, _schema: u32) -> Flow<TopicId> {
+        Err(Stop)
+    }
+
+    fn message(&mut self, _topic: TopicId, _time: u64, _bytes: &[u8]) -> Flow {
+        Err(Stop)
+    }
+
+    fn gap(&mut self, _count: u64) -> Flow {
+        Err(Stop)
     }
 }

@@ -4,7 +4,10 @@ use std::fmt::Write;
 
 use foldhash::HashMap;
 
-use crate::{Flow, Sink, TopicId, field, itch};
+use crate::directory::Directory;
+use crate::packet::Session;
+use crate::sequence::Output;
+use crate::{Counts, Flow, Sink, TopicId, field, itch};
 
 /// A symbol as one word of a topic, or `None` if it is blank.
 ///
@@ -66,80 +69,69 @@ impl<T: Copy> TopicMap<T> {
     }
 }
 
-/// The topic of each ITCH stock locate, as the feed's directory messages give it.
+/// The topics of one session. MoldUDP64's packets do not say what they carry.
 #[derive(Debug, Clone, Default)]
-pub(crate) struct Directory(Vec<Option<TopicId>>);
-
-impl Directory {
-    #[inline]
-    pub fn topic(&mut self, message: &[u8], sink: &mut impl Sink) -> Flow<TopicId> {
-        match self.0.get(usize::from(itch::locate(message))) {
-            Some(Some(topic)) if message.first() != Some(&b'R') => Ok(*topic),
-            _ => self.learn(message, sink),
-        }
-    }
-
-    #[cold]
-    fn learn(&mut self, message: &[u8], sink: &mut impl Sink) -> Flow<TopicId> {
-        let locate = usize::from(itch::locate(message));
-        self.0.resize(self.0.len().max(locate + 1), None);
-        let symbol = message.get(itch::HEADER_LEN..itch::HEADER_LEN + 8);
-        let word = symbol.filter(|_| message[0] == b'R').and_then(symbol_word);
-        let name = match (locate, word, self.0[locate]) {
-            (0, ..) => "itch._market".into(),
-            (_, Some(word), _) => format!("itch.{word}"),
-            (_, None, Some(topic)) => return Ok(topic),
-            (_, None, None) => format!("itch._{locate}"),
-        };
-        Ok(*self.0[locate].insert(sink.topic(&name, 0)?))
-    }
-}
-
-/// The topics of one MoldUDP64 session, whose packets do not say what they carry.
-#[derive(Debug, Clone, Default)]
-pub(crate) struct MoldTopics {
+pub(crate) struct Topics {
     directory: Directory,
     /// Rises with each message that reads as ITCH 5.0, and falls with each that does not.
     likeness: i32,
     other: Option<TopicId>,
+    iex: IexTopics,
 }
 
-impl MoldTopics {
-    /// The topic, and whether the message is one of an ITCH feed that we do not know.
+impl Topics {
+    /// The topics with which the session starts again.
+    pub fn carried_over(&self) -> Self {
+        let mut topics = self.clone();
+        topics.directory.doubt();
+        topics
+    }
+
+    pub fn unnamed(&self) -> usize {
+        self.directory.unnamed()
+    }
+
     pub fn topic(
         &mut self,
-        session: &[u8],
+        session: &Session,
         message: &[u8],
-        sink: &mut impl Sink,
-    ) -> Flow<(TopicId, bool)> {
+        out: &mut Output<'_, impl Sink>,
+    ) -> Flow<TopicId> {
+        let Session::Mold(name) = session else {
+            return self.iex.topic(message, out.sink, out.counts);
+        };
         let vote = if itch::is_plausible(message) { 1 } else { -1 };
         self.likeness = (self.likeness + vote).clamp(-16, 1024);
         if self.likeness >= 0 {
-            return Ok((
-                self.directory.topic(message, sink)?,
-                !itch::is_known(message),
-            ));
+            out.counts.unknown += u64::from(!itch::is_known(message));
+            return self
+                .directory
+                .topic(message, out.symbols, out.sink, out.counts);
         }
         if let Some(topic) = self.other {
-            return Ok((topic, false));
+            return Ok(topic);
         }
-        let word = symbol_word(session.trim_ascii_start());
+        let word = symbol_word(name.trim_ascii_start());
         let name = format!("mold.{}", word.as_deref().unwrap_or("_session"));
-        Ok((*self.other.insert(sink.topic(&name, 0)?), false))
+        Ok(*self.other.insert(out.sink.topic(&name, 0)?))
     }
 }
 
-/// The topics of IEX's TOPS and DEEP.
-#[derive(Debug, Default)]
-pub(crate) struct IexTopics(HashMap<[u8; 8], TopicId>);
+/// The topics of IEX's TOPS, DEEP and DEEP+.
+#[derive(Debug, Clone, Default)]
+struct IexTopics(HashMap<[u8; 8], TopicId>);
 
 impl IexTopics {
     /// The types that have a symbol. It follows the type, one byte of flags and the time.
-    const WITH_SYMBOL: &[u8] = b"DHIOPEQTXBA85";
+    const WITH_SYMBOL: &[u8] = b"DHIOPEQTXBA85aMRLC";
     const SYMBOL_AT: usize = 10;
 
-    /// The topic, and whether the message is one that we do not know.
-    pub fn topic(&mut self, message: &[u8], sink: &mut impl Sink) -> Flow<(TopicId, bool)> {
+    fn topic(
+        &mut self,
+        message: &[u8],
+        sink: &mut impl Sink,
+        counts: &mut Counts,
+    ) -> Flow<TopicId> {
         let has_symbol =
             message.len() >= Self::SYMBOL_AT + 8 && Self::WITH_SYMBOL.contains(&message[0]);
         let symbol = if has_symbol {
@@ -147,13 +139,13 @@ impl IexTopics {
         } else {
             [b' '; 8]
         };
-        let is_unknown = !has_symbol && message.first() != Some(&b'S');
+        counts.unknown += u64::from(!has_symbol && message.first() != Some(&b'S'));
         if let Some(topic) = self.0.get(&symbol) {
-            return Ok((*topic, is_unknown));
+            return Ok(*topic);
         }
         let word = symbol_word(&symbol);
         let topic = sink.topic(&format!("iex.{}", word.as_deref().unwrap_or("_market")), 0)?;
         self.0.insert(symbol, topic);
-        Ok((topic, is_unknown))
+        Ok(topic)
     }
 }

@@ -10,7 +10,8 @@ use std::time::{Duration, Instant, SystemTime};
 use rustix::event::Timespec;
 use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
-use verbus::{Gap, Message, Pattern, Subscriber};
+use verbus::{Gap, Message, Pattern, StreamId, Subscriber};
+use verbus_feeds::Ending;
 use verbus_feeds::recording::Recorder;
 
 use crate::flags::Common;
@@ -24,7 +25,7 @@ use crate::{output, stop};
 /// The longest that a message waits in memory, if the disk keeps up.
 const FLUSH_EVERY: Duration = Duration::from_millis(100);
 
-/// Write messages, with their topics, times and gaps, to an MCAP file
+/// Write messages, with their topics, times, streams, gaps and breaks, to an MCAP file
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   verbus record shm://feed 'itch.>' day.mcap --until-end
@@ -164,6 +165,11 @@ struct Recording<'a> {
 }
 
 impl Recording<'_> {
+    fn ending(&mut self, stream: StreamId, ending: Ending) -> Result<()> {
+        let added = self.recorder.ending(stream.get(), ending, now());
+        added.map_err(|cause| source_failure(self.name, &cause))
+    }
+
     /// Writes to a file that has been removed succeed, and are lost. Renaming it does no harm.
     fn check_kept(&self) -> Result<()> {
         if self.named_file.is_none_or(has_name) {
@@ -187,9 +193,10 @@ impl Sink for Recording<'_> {
     #[inline]
     fn message(&mut self, message: Message<'_>) -> Result<()> {
         let topic = (message.topic(), message.schema_id());
+        let position = (message.stream().get(), message.sequence());
         let added = self
             .recorder
-            .message(topic, message.sequence(), now(), message.bytes());
+            .message(topic, position, now(), message.bytes());
         added.map_err(|cause| source_failure(self.name, &cause))
     }
 
@@ -198,6 +205,14 @@ impl Sink for Recording<'_> {
             .recorder
             .gap(gap.stream.get(), gap.first, gap.count, now());
         added.map_err(|cause| source_failure(self.name, &cause))
+    }
+
+    fn end(&mut self, stream: StreamId) -> Result<()> {
+        self.ending(stream, Ending::End)
+    }
+
+    fn interrupted(&mut self, stream: StreamId) -> Result<()> {
+        self.ending(stream, Ending::Interrupted)
     }
 
     /// Not at every lull, or a slow feed would fill the disk's queue with single messages.

@@ -9,6 +9,7 @@ mod formats;
 mod market_data;
 mod operator;
 mod peers;
+mod recordings;
 mod requests;
 mod stats;
 mod usage;

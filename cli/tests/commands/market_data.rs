@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use verbus::{Context, Item, Plain, Schema};
 use verbus_feeds::Counts;
 use verbus_feeds::synthetic::{
-    Day, Heard, itch_file, itch_message, mold_end, mold_packet, pcap, udp_frame,
+    COMPRESSIONS, Day, Heard, compress, fragments, itch_file, itch_message, mold_end, mold_packet,
+    pcap, udp_frame,
 };
 use verbus_lab::namespaces::in_private_network;
 
@@ -99,7 +100,10 @@ fn a_file_that_breaks_off_is_delivered_up_to_the_break() {
     let sub = host.start("sub @ > --until-end --format len16");
     let replay = host.run("replay @ --wait-for 1", &file[..60]);
     replay.exits(1).says("stdin: record 3 at byte offset 55");
-    sub.finish().exits(0).prints(&file[..55]);
+    sub.finish()
+        .exits(1)
+        .says("lost before the end")
+        .prints(&file[..55]);
 }
 
 #[test]
@@ -128,6 +132,13 @@ fn wrong_use_is_refused_at_once_and_spoils_no_file() {
         ("replay @ missing.itch", 1, "cannot read missing.itch"),
         ("replay @ - --loop 2", 2, "only once"),
         ("replay @ notes.txt --speed 0", 2, "`max`"),
+        ("replay @ notes.txt --lines 239.1.1.1", 2, "239.1.1.1:26477"),
+        (
+            "replay @ - --lines 239.1.1.1:1 --lines 239.1.1.1:1",
+            2,
+            "twice",
+        ),
+        ("replay @ - --symbols notes.txt", 2, "line 1"),
         ("record @ > notes.txt", 1, "--force"),
         ("record smh://a > notes.txt --force", 2, "shm"),
         ("record @ a.>.b notes.txt --force", 2, "pattern"),
@@ -166,7 +177,7 @@ fn a_killed_recorder_leaves_what_it_had_received() {
     host.run("replay shm://again killed.mcap --wait-for 1", "")
         .exits(1)
         .says("without its end");
-    sub.finish().exits(0).prints("one\ntwo\n");
+    sub.finish().exits(1).prints("one\ntwo\n");
 }
 
 #[test]
@@ -275,5 +286,107 @@ fn a_live_feed_with_holes_on_both_lines_is_bridged_whole_and_filtered() {
         sub.finish().exits(0).prints(itch_file(
             day.iter().filter(|message| message[1..3] == [0, 2]),
         ));
+    });
+}
+
+#[test]
+fn compressed_files_are_replayed_from_a_path_or_a_pipe() {
+    let (host, file) = (Host::shm(), itch_file(Day::new(5).take(20_000)));
+    let members = file.chunks(file.len().div_ceil(5)).zip(COMPRESSIONS);
+    let packed: Vec<_> = members
+        .flat_map(|(part, kind)| compress(kind, part))
+        .collect();
+    host.write("day", &packed);
+    for (from, input, passes) in [("day --loop 2", &[][..], 2), ("-", &packed, 1)] {
+        let sub = host.start("sub @ > --until-end --format len16");
+        host.run(&format!("replay @ {from} --speed max --wait-for 1"), input)
+            .exits(0);
+        sub.finish().exits(0).prints(file.repeat(passes));
+    }
+    let cut = host.run("replay @grace=0 --speed max", &packed[..packed.len() - 9]);
+    cut.exits(1)
+        .says("of the unpacked data: lz4: the file is cut short");
+}
+
+#[test]
+fn what_a_capture_had_and_replay_did_not_deliver_fails_with_the_cause() {
+    let (host, day) = (Host::shm(), Vec::from_iter(Day::new(3).take(10)));
+    let frame = |first, some| {
+        udp_frame(
+            "239.1.1.1:5000".parse().unwrap(),
+            &mold_packet(SESSION, first, some),
+        )
+    };
+    let frames = [
+        frame(1, &day[..5]),
+        fragments(&frame(6, &day[5..]), 1, 64).remove(0),
+    ];
+    let replay = host.run("replay @grace=0", pcap(frames.map(|frame| (0, frame))));
+    replay
+        .exits(3)
+        .says("feed 1: session \"SESSION001\" on 239.1.1.1:5000")
+        .says("lost: datagrams dropped as incomplete: 1");
+}
+
+/// Each input stands for several times the cap, were it all held.
+#[test]
+fn reassembly_and_decompression_stay_under_a_memory_cap() {
+    let host = Host::shm();
+    let to = "239.1.1.1:5000".parse().unwrap();
+    let whole = udp_frame(to, &[0; 65_000]);
+    let last = fragments(&whole, 0, 65_000).pop().unwrap();
+    let ends = (0..20_000_u16).map(|id| [&last[..18], &id.to_be_bytes(), &last[20..]].concat());
+    host.write(
+        "fragments",
+        pcap(ends.chain([whole]).map(|frame| (0, frame))),
+    );
+    let big = itch_message(b'z', 0, 0, &[&[0; 60_000]]);
+    let start = compress("zstd", &itch_file(Day::new(1).take(1)));
+    host.write(
+        "itch",
+        [start, compress("zstd", &itch_file([&big; 100])).repeat(100)].concat(),
+    );
+    // Packets that wait to be judged, and then behind a hole that nothing fills.
+    let held = [1].into_iter().chain(3..8000).map(|first| {
+        let record = pcap([(
+            0,
+            udp_frame(to, &mold_packet(SESSION, first, std::slice::from_ref(&big))),
+        )]);
+        compress("zstd", &record)
+    });
+    host.write("held", held.flatten().collect::<Vec<_>>());
+    for (file, status, text) in [
+        ("fragments", 3, "incomplete: 20000"),
+        ("itch", 0, "replayed 10001 messages"),
+        ("held", 3, "replayed 7998 messages"),
+    ] {
+        let replay = host.start_after(
+            "ulimit -d 150000",
+            &format!("replay @grace=0 {file} --speed max"),
+        );
+        replay.finish().exits(status).says(text);
+    }
+}
+
+#[test]
+fn a_bridge_that_joins_late_names_symbols_from_a_file_or_warns() {
+    in_private_network(|| {
+        let host = Host::shm();
+        host.write("symbols.csv", "locate,symbol\n13,AAPL\n");
+        let sub = host.start("sub @ > --until-end --show-topic --format len16");
+        let bridge = host.start("bridge moldudp64://239.1.1.1:5000?iface=lo&symbols=symbols.csv @ --wait-for 1 --until-end");
+        bridge.listening_on();
+        let late = [13, 14].map(|locate| itch_message(b'D', locate, 1, &[]));
+        let exchange = UdpSocket::bind("0.0.0.0:0").unwrap();
+        for packet in [mold_packet(SESSION, 900, &late), mold_end(SESSION, 902)] {
+            exchange.send_to(&packet, "239.1.1.1:5000").unwrap();
+        }
+        bridge
+            .finish()
+            .exits(0)
+            .says("warning: the symbol of locate 14 is unknown");
+        let topics = [&b"itch.AAPL\t"[..], b"itch._14\t"];
+        sub.finish()
+            .prints(itch_file([0, 1].map(|at| [topics[at], &late[at]].concat())));
     });
 }

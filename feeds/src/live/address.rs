@@ -1,13 +1,14 @@
 //! `moldudp64://` addresses.
 
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::Error;
 use crate::packet::SEQUENCE_MAX;
 
 const SCHEME: &str = "moldudp64://";
-const OPTIONS: [&str; 7] = [
+const OPTIONS: [&str; 8] = [
     "iface",
     "b",
     "b_iface",
@@ -15,6 +16,7 @@ const OPTIONS: [&str; 7] = [
     "patience",
     "session",
     "sequence",
+    "symbols",
 ];
 
 /// A group, and the interface to join it on.
@@ -36,6 +38,8 @@ pub struct Address {
     pub(super) session: Option<[u8; 10]>,
     /// The first message wanted.
     pub(super) sequence: Option<u64>,
+    /// A file with the day's ITCH directory.
+    pub(super) symbols: Option<PathBuf>,
 }
 
 impl Address {
@@ -55,6 +59,7 @@ impl Address {
         };
         let (mut b, mut b_interface, mut patience) = (None, None, None);
         let (mut servers, mut session, mut sequence) = (Vec::new(), None, None);
+        let mut symbols = None;
         for pair in query.split('&').filter(|pair| !pair.is_empty()) {
             let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
             let mut set = || {
@@ -69,6 +74,7 @@ impl Address {
                     }
                     "patience" => patience = Some(duration(value)?),
                     "session" => session = Some(session_name(value)?),
+                    "symbols" => symbols = Some(value.into()),
                     _ => sequence = Some(sequence_number(value)?),
                 }
                 Ok(())
@@ -102,6 +108,7 @@ impl Address {
             patience: patience.unwrap_or(Duration::from_millis(millis)),
             session,
             sequence,
+            symbols,
         })
     }
 }

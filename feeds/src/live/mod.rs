@@ -13,8 +13,8 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 pub use self::address::Address;
 use self::requests::Requests;
 use crate::packet::{Packet, Session};
-use crate::sequence::Sequencer;
-use crate::{Counts, Error, Sink};
+use crate::sequence::{Feed, Output, Rules};
+use crate::{Counts, Error, Sink, Symbols};
 
 /// The most packets that one poll takes from each socket.
 const PACKETS_PER_POLL: usize = 32;
@@ -26,19 +26,30 @@ pub struct Receiver {
     address: Address,
     /// One for each line, then one for the servers if there are any.
     sockets: Vec<UdpSocket>,
-    sequencer: Sequencer,
+    feed: Feed,
+    symbols: Symbols,
     requests: Requests,
     buffer: Vec<u8>,
     started: Instant,
     warnings: Vec<String>,
     has_failed_to_ask: bool,
+    is_ended: bool,
 }
 
 impl Receiver {
     /// Joins the groups.
     pub fn join(address: Address) -> Result<Self, Error> {
+        let symbols = address.symbols.as_deref().map(Symbols::load).transpose()?;
+        let rules = Rules {
+            patience: address.patience.as_nanos() as u64,
+            start: address.sequence,
+            is_live: true,
+            has_server: !address.servers.is_empty(),
+        };
+        let mut feed = Feed::new(address.lines[0].group.to_string(), rules);
         let (mut sockets, mut granted) = (Vec::new(), sockets::BUFFER);
         for line in &address.lines {
+            feed.add_line();
             let (socket, buffer) = sockets::join(line)?;
             sockets.push(socket);
             granted = granted.min(buffer);
@@ -54,7 +65,8 @@ impl Receiver {
         }
         Ok(Self {
             sockets,
-            sequencer: Sequencer::new(address.patience.as_nanos() as u64, address.sequence),
+            feed,
+            symbols: symbols.unwrap_or_default(),
             requests: Requests::new(if address.lines.len() > 1 {
                 OTHER_LINE_DELAY
             } else {
@@ -64,6 +76,7 @@ impl Receiver {
             started: Instant::now(),
             warnings: small_buffer.into_iter().collect(),
             has_failed_to_ask: false,
+            is_ended: false,
             address,
         })
     }
@@ -74,7 +87,7 @@ impl Receiver {
 
     /// Delivers what has come, asks for what has not, and returns how many packets it took.
     pub fn poll(&mut self, sink: &mut impl Sink, counts: &mut Counts) -> Result<usize, Error> {
-        let (mut packets, mut drained_at) = (0, None);
+        let (mut packets, mut drained_at, was_ended) = (0, None, self.is_ended);
         for _ in 0..PACKETS_PER_POLL {
             let (before, now) = (packets, self.now());
             for index in 0..self.sockets.len() {
@@ -84,6 +97,10 @@ impl Receiver {
                 drained_at = Some(now);
                 break;
             }
+            // The caller may not want the next session.
+            if !was_ended && self.feed.is_ended(now) {
+                break;
+            }
         }
         // After a stall, what fills a hole may be in a socket already. So while they have more, a
         // hole gets twice its time.
@@ -91,8 +108,10 @@ impl Receiver {
             self.now()
                 .saturating_sub(self.address.patience.as_nanos() as u64)
         };
-        self.sequencer
-            .expire(drained_at.unwrap_or_else(busy), sink, counts)?;
+        let now = drained_at.unwrap_or_else(busy);
+        self.feed
+            .expire(now, &mut Output::new(sink, counts, &self.symbols))?;
+        self.is_ended = self.feed.take_end() || self.feed.is_ended(now);
         self.ask(counts);
         Ok(packets)
     }
@@ -118,17 +137,36 @@ impl Receiver {
             (Some(wanted), Session::Mold(name)) => wanted.trim_ascii() != name.trim_ascii(),
             _ => false,
         };
-        match (
-            Packet::mold(&self.buffer[..len]),
-            self.address.lines.get(index),
-        ) {
-            (None, _) => counts.damaged += 1,
-            (Some(packet), _) if is_foreign(&packet) => counts.foreign += 1,
-            (Some(packet), Some(line)) => {
-                self.sequencer
-                    .accept((line.group, index as u32), &packet, now, sink, counts)?
+        let is_line = index < self.address.lines.len();
+        let out = &mut Output::new(sink, counts, &self.symbols);
+        match Packet::mold(&self.buffer[..len]) {
+            None => {
+                out.counts.damaged += 1;
+                if is_line {
+                    self.feed.damaged(index, None, now, out)?;
+                }
             }
-            (Some(packet), None) => self.sequencer.repair(&packet, now, sink, counts)?,
+            Some(packet) if is_foreign(&packet) => out.counts.foreign += 1,
+            Some(packet) if is_line => {
+                out.counts.heartbeats += u64::from(packet.count == 0);
+                self.feed.accept(
+                    index,
+                    &Packet {
+                        time: now,
+                        ..packet
+                    },
+                    now,
+                    out,
+                )?;
+            }
+            Some(packet) => self.feed.repair(
+                &Packet {
+                    time: now,
+                    ..packet
+                },
+                now,
+                out,
+            )?,
         }
         Ok(true)
     }
@@ -138,7 +176,7 @@ impl Receiver {
             &self.address.servers,
             self.sockets.get(self.address.lines.len()),
         );
-        let Some((socket, hole)) = socket.zip(self.sequencer.hole()) else {
+        let Some((socket, hole)) = socket.zip(self.feed.hole()) else {
             return;
         };
         if let Some((request, turn)) = self.requests.poll(&hole, self.now()) {
@@ -157,17 +195,11 @@ impl Receiver {
 
     /// Sleeps until a poll has something to do, a signal comes, or `timeout` has passed.
     pub fn wait(&self, timeout: Duration) {
-        let due = self.sequencer.hole().map(|hole| {
-            let expiry = hole.since + self.address.patience.as_nanos() as u64;
-            if self.address.servers.is_empty() {
-                expiry
-            } else {
-                expiry.min(self.requests.due(&hole))
-            }
-        });
-        let left = due.map_or(timeout, |due| {
-            timeout.min(Duration::from_nanos(due.saturating_sub(self.now())))
-        });
+        let (now, hole) = (self.now(), self.feed.hole());
+        let hole = hole.filter(|_| !self.address.servers.is_empty());
+        let due = hole.map_or(u64::MAX, |hole| self.requests.due(&hole));
+        let due = due.min(self.feed.due(now));
+        let left = timeout.min(Duration::from_nanos(due.saturating_sub(now)));
         // There are at most three, and naming the last again does no harm.
         let mut fds = [0, 1, 2].map(|index| {
             PollFd::new(
@@ -181,12 +213,20 @@ impl Receiver {
 
     /// Whether the exchange has ended the session, and all of it has been delivered or given up.
     pub fn is_ended(&self) -> bool {
-        self.sequencer.is_ended()
+        self.is_ended
+    }
+
+    /// How many ITCH stock locates have been met whose symbol is still unknown.
+    pub fn unnamed_locates(&self) -> usize {
+        self.feed.unnamed_locates()
     }
 
     /// Gives up every hole, and delivers what waited behind them.
     pub fn flush(&mut self, sink: &mut impl Sink, counts: &mut Counts) -> Result<(), Error> {
-        Ok(self.sequencer.expire(u64::MAX, sink, counts)?)
+        let now = self.now();
+        Ok(self
+            .feed
+            .finish(now, &mut Output::new(sink, counts, &self.symbols))?)
     }
 
     /// Troubles that it is working round. Each is given once.

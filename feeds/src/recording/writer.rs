@@ -10,19 +10,35 @@ use mcap::records::MessageHeader;
 use mcap::write::NoSeek;
 use mcap::{McapResult, WriteOptions, Writer};
 
-use super::{GAP_KIND, KIND_KEY, PROFILE_PREFIX, SCHEMA_KEY, VERSION};
-use crate::{Error, TopicMap};
+use super::{AT, END, GAP_KIND, HIGH_BITS, INTERRUPTED, KIND_KEY, PROFILE_PREFIX};
+use super::{SCHEMA_KEY, STREAM_KIND, VERSION};
+use crate::{Ending, Error, TopicMap};
 
 /// A block goes to the disk's thread once it holds this many bytes or entries.
 const BLOCK_BYTES: usize = 512 << 10;
 const BLOCK_ENTRIES: usize = 8192;
 /// With this many waiting for the disk, so does the caller.
 const BLOCKS_QUEUED: usize = 32;
-/// MCAP numbers channels in 16 bits, from 1. One is kept for gaps.
-const TOPICS_MAX: u16 = u16::MAX - 2;
+/// MCAP numbers channels in 16 bits, from 1. Two are kept for gaps and streams.
+const TOPICS_MAX: u16 = u16::MAX - 3;
 
-const GAP_TOPIC: &str = "$verbus.gap";
-const GAP_SCHEMA: &str = r#"{"type":"object","properties":{"stream":{"type":"string"},"first":{"type":"integer"},"count":{"type":"integer"}}}"#;
+/// One of the channels that carry JSON.
+struct Control {
+    kind: &'static str,
+    schema_name: &'static str,
+    schema: &'static str,
+}
+
+const GAPS: Control = Control {
+    kind: GAP_KIND,
+    schema_name: "verbus.Gap",
+    schema: r#"{"type":"object","properties":{"stream":{"type":"string"},"first":{"type":"integer"},"count":{"type":"integer"}}}"#,
+};
+const STREAMS: Control = Control {
+    kind: STREAM_KIND,
+    schema_name: "verbus.Stream",
+    schema: r#"{"type":"object","properties":{"stream":{"type":"string"},"event":{"type":"string"},"sequence":{"type":"integer"}}}"#,
+};
 
 enum Entry {
     /// The next topic. They count from 0.
@@ -40,6 +56,17 @@ enum Entry {
         count: u64,
         time: u64,
     },
+    /// The messages that follow are this stream's, from about this number.
+    At {
+        stream: u64,
+        sequence: u64,
+        time: u64,
+    },
+    Ending {
+        stream: u64,
+        ending: Ending,
+        time: u64,
+    },
 }
 
 #[derive(Default)]
@@ -55,6 +82,8 @@ pub struct Recorder {
     block: Block,
     topics: TopicMap<u16>,
     topic_count: u16,
+    /// The stream of the last message, and the high bits of its number.
+    at: Option<(u64, u64)>,
     filled: SyncSender<Block>,
     emptied: Receiver<Block>,
     disk: Option<JoinHandle<McapResult<()>>>,
@@ -74,6 +103,7 @@ impl Recorder {
             block: Block::default(),
             topics: TopicMap::default(),
             topic_count: 0,
+            at: None,
             filled,
             emptied,
             disk: Some(disk),
@@ -86,7 +116,7 @@ impl Recorder {
     pub fn message(
         &mut self,
         (name, schema): (&str, u32),
-        sequence: u64,
+        (stream, sequence): (u64, u64),
         time: u64,
         bytes: &[u8],
     ) -> Result<(), Error> {
@@ -100,6 +130,14 @@ impl Recorder {
             self.topic_count += 1;
             Ok(self.topic_count - 1)
         })?;
+        let at = (stream, sequence & HIGH_BITS);
+        if self.at.replace(at) != Some(at) {
+            self.block.entries.push(Entry::At {
+                stream,
+                sequence,
+                time,
+            });
+        }
         self.block.bytes.extend_from_slice(bytes);
         self.push(Entry::Message {
             topic,
@@ -115,6 +153,15 @@ impl Recorder {
             stream,
             first,
             count,
+            time,
+        })
+    }
+
+    /// Adds the end of a stream, or a break in it.
+    pub fn ending(&mut self, stream: u64, ending: Ending, time: u64) -> Result<(), Error> {
+        self.push(Entry::Ending {
+            stream,
+            ending,
             time,
         })
     }
@@ -186,7 +233,7 @@ fn write_all(
     let mut file = McapFile {
         writer,
         channels: Vec::new(),
-        gaps: None,
+        controls: BTreeMap::new(),
     };
     let mut write = || {
         file.writer.flush()?;
@@ -211,7 +258,8 @@ struct McapFile<W: Write + Seek> {
     writer: Writer<W>,
     /// By topic.
     channels: Vec<u16>,
-    gaps: Option<u16>,
+    /// By kind.
+    controls: BTreeMap<&'static str, u16>,
 }
 
 impl<W: Write + Seek> McapFile<W> {
@@ -247,8 +295,29 @@ impl<W: Write + Seek> McapFile<W> {
                 } => {
                     let json =
                         format!(r#"{{"stream":"{stream:016x}","first":{first},"count":{count}}}"#);
-                    let channel = self.gap_channel()?;
-                    self.message(channel, first as u32, time, json.as_bytes())?;
+                    self.control(&GAPS, first, time, &json)?;
+                }
+                Entry::At {
+                    stream,
+                    sequence,
+                    time,
+                } => {
+                    let json = format!(
+                        r#"{{"stream":"{stream:016x}","event":"{AT}","sequence":{sequence}}}"#
+                    );
+                    self.control(&STREAMS, sequence, time, &json)?;
+                }
+                Entry::Ending {
+                    stream,
+                    ending,
+                    time,
+                } => {
+                    let event = match ending {
+                        Ending::End => END,
+                        Ending::Interrupted => INTERRUPTED,
+                    };
+                    let json = format!(r#"{{"stream":"{stream:016x}","event":"{event}"}}"#);
+                    self.control(&STREAMS, 0, time, &json)?;
                 }
             }
         }
@@ -272,17 +341,34 @@ impl<W: Write + Seek> McapFile<W> {
         self.writer.write_to_known_channel(&header, bytes)
     }
 
-    fn gap_channel(&mut self) -> McapResult<u16> {
-        if let Some(channel) = self.gaps {
-            return Ok(channel);
-        }
-        let schema = self
-            .writer
-            .add_schema("verbus.Gap", "jsonschema", GAP_SCHEMA.as_bytes())?;
-        let metadata = BTreeMap::from([(KIND_KEY.into(), GAP_KIND.into())]);
-        Ok(*self.gaps.insert(
-            self.writer
-                .add_channel(schema, GAP_TOPIC, "json", &metadata)?,
-        ))
+    fn control(
+        &mut self,
+        control: &Control,
+        sequence: u64,
+        time: u64,
+        json: &str,
+    ) -> McapResult<()> {
+        let Control {
+            kind,
+            schema_name,
+            schema,
+        } = *control;
+        let channel = match self.controls.get(kind) {
+            Some(channel) => *channel,
+            None => {
+                let schema =
+                    self.writer
+                        .add_schema(schema_name, "jsonschema", schema.as_bytes())?;
+                let metadata = BTreeMap::from([(KIND_KEY.into(), kind.into())]);
+                let channel = self.writer.add_channel(
+                    schema,
+                    &format!("$verbus.{kind}"),
+                    "json",
+                    &metadata,
+                )?;
+                *self.controls.entry(kind).or_insert(channel)
+            }
+        };
+        self.message(channel, sequence as u32, time, json.as_bytes())
     }
 }

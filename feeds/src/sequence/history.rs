@@ -4,21 +4,23 @@ use std::collections::VecDeque;
 use std::hash::BuildHasher;
 
 /// How many of a run's latest messages are remembered.
-pub(super) const RECENT: u64 = 1 << 16;
+const RECENT: u64 = 1 << 16;
 /// How many of its first, which a restart is compared with.
-const EARLIEST: usize = 1 << 10;
+const EARLIEST: usize = 1 << 12;
 /// Stands for a message that was lost. Fingerprints are odd.
 const LOST: u32 = 0;
 
 /// How a message compares with the one that had its number.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Match {
-    Same,
-    Different,
-    /// That one was given up as lost.
-    Lost,
+///
+/// Of a packet's messages, the greatest stands for all.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Match {
     /// That one is yet to come, or too long ago.
     Unknown,
+    /// That one was given up as lost.
+    Lost,
+    Same,
+    Different,
 }
 
 #[derive(Debug)]
@@ -30,7 +32,7 @@ pub(super) struct History {
     recent: VecDeque<u32>,
 }
 
-fn fingerprint(message: &[u8]) -> u32 {
+pub(crate) fn fingerprint(message: &[u8]) -> u32 {
     foldhash::quality::FixedState::default().hash_one(message) as u32 | 1
 }
 

@@ -1,91 +1,140 @@
-//! One path on which a session arrives, and whether it has started again.
+//! One path on which a feed arrives, and which run each of its packets belongs to.
+//!
+//! Content decides wherever a run has a message of the packet's number. Elsewhere the packet goes
+//! to the run in which this line last stood nearest to it.
 
-use super::history::{Match, RECENT};
-use super::run::Run;
-use crate::packet::Packet;
+use super::history::Match;
+use super::run::{Run, State};
+use super::{REORDER_MAX, SILENCE};
+use crate::packet::{OwnedPacket, Packet, Session};
 
-/// More messages than a network reorders.
-pub(super) const REORDER_MAX: u64 = 1024;
-/// More nanoseconds than it does.
-const DELAY_MAX: u64 = 1_000_000_000;
+/// More packets than one can be overtaken by.
+const OVERTAKEN_MAX: u64 = 16;
 
-/// Lines lag one another, so only a step back within one line says anything.
-pub(super) struct Line {
+/// Where a line stands in one run. Lines lag one another, so each has its own.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Track {
     pub run: u64,
     pub heard: u64,
-    /// The number after its last packet.
+    /// The number after its furthest packet, and after its last.
+    pub top: u64,
     position: u64,
     /// The latest of the sender's times.
     sent: Option<u64>,
-    /// A heartbeat went back to this number. The next message shows whether it was only stale.
-    rewound_to: Option<u64>,
+    /// The line's count of packets at its last.
+    turn: u64,
 }
 
-/// What a packet is to the run that its line has carried so far.
-#[derive(Debug, Clone, Copy)]
-pub(super) enum Relation {
-    /// Part of it, whether new or repeated.
-    Continues,
-    /// Part of a new numbering, which began at this number.
-    Restarts(u64),
-    /// Part of another feed, which only shares the session's name.
-    Diverges,
+/// Damaged packets since a line's last good one, whose numbers nothing has accounted for yet.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Damage {
+    pub packets: u64,
+    /// Where the last of them said that it ends.
+    pub end: Option<(Session, u64)>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Line {
+    pub heard: Option<u64>,
+    /// A packet far ahead of its run, and since when it waits for the next to bear it out.
+    pub jump: Option<(u64, OwnedPacket)>,
+    pub damage: Damage,
+    tracks: Vec<Track>,
+    packets: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Place {
+    /// The run with this index.
+    Run(usize),
+    /// It has another session, or goes back to numbers that it does not repeat.
+    NewRun,
+    /// It differs from another line's copy, and nothing says that the numbers began again.
+    Conflict,
 }
 
 impl Line {
-    pub fn new(run: u64) -> Self {
-        Self {
-            run,
-            heard: 0,
-            position: 0,
-            sent: None,
-            rewound_to: None,
-        }
+    pub fn track(&self, run: &Run) -> Option<&Track> {
+        self.tracks.iter().find(|track| track.run == run.id)
     }
 
-    pub fn steps_back(&self, packet: &Packet<'_>) -> bool {
-        packet.first < self.position
+    /// The track of its last packet.
+    pub fn latest(&self) -> Option<Track> {
+        self.tracks.iter().max_by_key(|track| track.turn).copied()
     }
 
-    /// Whether the sender's clock, if there is one, shows that the packet is no copy.
-    fn is_fresh(&self, packet: &Packet<'_>) -> Option<bool> {
-        packet.sent.map(|sent| Some(sent) > self.sent)
+    /// `started` is when the feed was first heard, on any line.
+    pub fn is_silent(&self, started: u64, now: u64) -> bool {
+        now >= self.heard.unwrap_or(started).saturating_add(SILENCE)
     }
 
-    pub fn relation(&self, packet: &Packet<'_>, run: &Run, now: u64) -> Relation {
-        if packet.count == 0 || packet.first >= run.history.next {
-            return Relation::Continues;
+    pub fn place(&self, runs: &[Run], packet: &Packet<'_>) -> Place {
+        let of_session = runs.iter().enumerate();
+        let of_session = of_session.filter(|(_, run)| run.session == packet.session);
+        let fits = of_session.map(|(index, run)| {
+            let age = self.packets - self.track(run).map_or(0, |track| track.turn);
+            match self.distance(run, packet) {
+                Ok(distance) => ((false, distance, age), Place::Run(index)),
+                Err(place) => ((true, 0, age), place),
+            }
+        });
+        let best = fits.min_by_key(|(rank, _)| *rank);
+        best.map_or(Place::NewRun, |(_, place)| place)
+    }
+
+    /// How far the packet is from where it was expected in `run`. A repeat is nearest of all.
+    fn distance(&self, run: &Run, packet: &Packet<'_>) -> Result<u64, Place> {
+        let (track, first) = (self.track(run), packet.first);
+        let steps_back = track.is_some_and(|track| first < track.top);
+        let is_newly_sent = packet.sent > track.and_then(|track| track.sent);
+        match run.compare(packet) {
+            _ if steps_back && is_newly_sent => return Err(Place::NewRun),
+            Match::Different if steps_back => return Err(Place::NewRun),
+            Match::Different => return Err(Place::Conflict),
+            Match::Same => return Ok(0),
+            Match::Lost | Match::Unknown => {}
         }
-        let found = run.compare(packet);
-        if !self.steps_back(packet) {
-            return if found == Match::Different {
-                Relation::Diverges
-            } else {
-                Relation::Continues
-            };
+        let nearest = first.min(run.known.end).max(run.known.start);
+        let expected = track.map_or(nearest, |track| track.position);
+        // With no clock and nothing to compare, only the size of a step back can tell.
+        if steps_back && packet.sent.is_none() && first < expected.min(run.history.next) {
+            let (back, is_message) = (expected - first, packet.count > 0);
+            let is_nearer_the_start = is_message && first + 2 * OVERTAKEN_MAX < back;
+            if is_nearer_the_start || back > REORDER_MAX {
+                return Err(Place::NewRun);
+            }
         }
-        let (is_first, back) = (packet.first == 1, self.position - packet.first);
-        let is_past_reordering = back > REORDER_MAX || now.saturating_sub(self.heard) > DELAY_MAX;
-        let restarts = match (found, self.is_fresh(packet)) {
-            (_, Some(false)) => false,
-            (Match::Different, _) => true,
-            _ if self.rewound_to.is_some() => true,
-            (_, Some(true)) if is_first => true,
-            (Match::Unknown, _) => back > RECENT || (is_first && is_past_reordering),
-            _ => false,
+        let is_left = track.is_some_and(|track| self.packets - track.turn > OVERTAKEN_MAX);
+        let doubt = match run.state {
+            _ if is_left => REORDER_MAX,
+            State::Closed => REORDER_MAX,
+            State::Probation { packets, .. } if packets < 2 || run.known.start > 1 => 1,
+            _ => 0,
         };
-        match restarts {
-            true => Relation::Restarts(self.rewound_to.unwrap_or(1).min(packet.first)),
-            false => Relation::Continues,
-        }
+        Ok(1 + first.abs_diff(expected) + doubt)
     }
 
-    pub fn note(&mut self, packet: &Packet<'_>, now: u64) {
-        if packet.count > 0 || !self.steps_back(packet) {
-            (self.position, self.rewound_to) = (packet.end(), None);
-        } else if self.is_fresh(packet).unwrap_or(packet.first == 1) {
-            self.rewound_to.get_or_insert(packet.first);
+    pub fn note(&mut self, run: &Run, packet: &Packet<'_>, now: u64) {
+        self.packets += 1;
+        let mut new = Track {
+            run: run.id,
+            heard: now,
+            top: packet.end(),
+            position: packet.end(),
+            sent: packet.sent,
+            turn: self.packets,
+        };
+        let Some(old) = self.tracks.iter_mut().find(|track| track.run == run.id) else {
+            return self.tracks.push(new);
+        };
+        (new.top, new.sent) = (new.top.max(old.top), new.sent.max(old.sent));
+        if packet.count == 0 {
+            new.position = new.position.max(old.position);
         }
-        (self.heard, self.sent) = (now, self.sent.max(packet.sent));
+        *old = new;
+    }
+
+    pub fn forget(&mut self, run: u64) {
+        self.tracks.retain(|track| track.run != run);
     }
 }

@@ -1,33 +1,52 @@
-//! Turns numbered packets, from any number of lines, into each message once and in order.
+//! Turns a feed's numbered packets into each message once and in order.
 //!
-//! A *line* is one session on one destination. A *run* is one unbroken numbering, which several
-//! lines may carry. This reads no clock and touches no socket: times are nanoseconds, passed in.
+//! A *feed* is a set of *lines*, which the caller has found or been told to belong together. A
+//! *run* is one unbroken numbering of a session. A packet that fits no run starts one on
+//! probation, which delivers nothing until it has proved to be the feed's own.
+//!
+//! This reads no clock and touches no socket: times are nanoseconds, passed in.
 
 mod history;
 mod line;
+#[cfg(test)]
+mod model;
+mod probation;
 mod run;
 
-use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::cmp::Reverse;
 use std::ops::Range;
 
-use foldhash::HashMap;
+pub(crate) use self::history::{Match, fingerprint};
+use self::line::{Line, Place};
+use self::run::{Run, State};
+use crate::packet::{OwnedPacket, Packet, Session};
+use crate::{Counts, Flow, Sink, Symbols};
 
-use self::history::{Match, RECENT};
-use self::line::{Line, REORDER_MAX, Relation};
-use self::run::{Output, Run};
-use crate::packet::{Packet, Session};
-use crate::topics::IexTopics;
-use crate::{Counts, Flow, Sink};
+/// More messages than a network reorders.
+pub(crate) const REORDER_MAX: u64 = 1024;
+/// The nanoseconds after which a line or a run is taken to have stopped: two heartbeats' time.
+const SILENCE: u64 = 2_000_000_000;
+/// The most that waits behind holes and on probation.
+pub(crate) const HELD_BYTES_MAX: usize = 32 << 20;
+/// Beyond these, the run that has been silent longest is forgotten.
+const RUNS_MAX: usize = 16;
 
-/// Beyond these, the one that has been silent longest is forgotten.
-const RUNS_MAX: usize = 128;
-const LINES_MAX: usize = 1024;
-/// The most that waits behind holes. Beyond it the oldest hole is given up.
-const HELD_BYTES_MAX: usize = 32 << 20;
+/// Where messages go, and what names their topics.
+pub(crate) struct Output<'a, S> {
+    pub sink: &'a mut S,
+    pub counts: &'a mut Counts,
+    pub symbols: &'a Symbols,
+}
 
-/// Where a packet was sent, and the number of the interface that took it.
-pub(crate) type Path = (SocketAddr, u32);
+impl<'a, S> Output<'a, S> {
+    pub fn new(sink: &'a mut S, counts: &'a mut Counts, symbols: &'a Symbols) -> Self {
+        Self {
+            sink,
+            counts,
+            symbols,
+        }
+    }
+}
 
 /// Messages that are missing, but not yet given up.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -37,229 +56,410 @@ pub(crate) struct Hole {
     pub since: u64,
 }
 
-#[derive(Default)]
-pub(crate) struct Sequencer {
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Rules {
     /// How long a hole may stay open with nothing filling it.
-    patience: u64,
-    /// Where the first run starts, if not at the first packet.
-    start: Option<u64>,
-    lines: HashMap<(Path, Session), Line>,
-    /// By id, which rises.
-    runs: BTreeMap<u64, Run>,
-    newest: u64,
-    iex: IexTopics,
+    pub patience: u64,
+    /// Where the first run starts, if not at its lowest packet.
+    pub start: Option<u64>,
+    /// A live feed is joined somewhere, while all that a capture holds is wanted.
+    pub is_live: bool,
+    /// Whether what there is no room to hold can be asked for later.
+    pub has_server: bool,
 }
 
-impl Sequencer {
-    pub fn new(patience: u64, start: Option<u64>) -> Self {
+/// How well a re-request server's answer suits a feed, best first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Answer {
+    Repeats,
+    Fills,
+    IsLate,
+    /// Nothing but its session speaks for it.
+    Unasked,
+}
+
+/// Call [`Feed::expire`] after each packet or batch, and when [`Feed::due`] comes.
+pub(crate) struct Feed {
+    name: String,
+    rules: Rules,
+    lines: Vec<Line>,
+    /// In the order in which they began.
+    runs: Vec<Run>,
+    runs_made: u64,
+    started: Option<u64>,
+    /// The time of the last packet. No two have the same, so that times also give their order.
+    latest: u64,
+    last_rejected: Option<Session>,
+    has_passed_end: bool,
+}
+
+impl Feed {
+    /// A feed with no lines yet. `name` leads its notes.
+    pub fn new(name: String, rules: Rules) -> Self {
         Self {
-            patience,
-            start,
-            ..Self::default()
+            name,
+            rules,
+            lines: Vec::new(),
+            runs: Vec::new(),
+            runs_made: 0,
+            started: None,
+            latest: 0,
+            last_rejected: None,
+            has_passed_end: false,
         }
     }
 
-    /// Whether a feed has come on this path.
-    pub fn knows(&self, path: Path) -> bool {
-        self.lines.keys().any(|key| key.0 == path)
+    pub fn name(&self) -> &str {
+        &self.name
     }
 
-    /// Whether the latest session has ended, with nothing of it still awaited.
-    pub fn is_ended(&self) -> bool {
-        self.runs.get(&self.newest).is_some_and(|run| run.is_ended) && self.hole().is_none()
+    /// Returns the line's index.
+    pub fn add_line(&mut self) -> usize {
+        self.lines.push(Line::default());
+        self.lines.len() - 1
+    }
+
+    pub fn held_bytes(&self) -> usize {
+        self.runs.iter().map(|run| run.held_bytes).sum()
+    }
+
+    /// The stock locates whose messages go on a topic with no symbol.
+    pub fn unnamed_locates(&self) -> usize {
+        self.current()
+            .map_or(0, |at| self.runs[at].topics.unnamed())
+    }
+
+    /// Whether the session has ended, with nothing of it still awaited and no line on another.
+    pub fn is_ended(&self, now: u64) -> bool {
+        let run = self.runs.iter().rfind(|run| run.is_open());
+        run.is_some_and(|run| run.is_ended() && self.is_unanimous(run, 0, now))
+    }
+
+    /// Whether, since the last call, a session that had ended has given way to the next.
+    pub fn take_end(&mut self) -> bool {
+        std::mem::take(&mut self.has_passed_end)
+    }
+
+    /// The numbers that the session is known to have.
+    pub fn known(&self, session: Session) -> Option<Range<u64>> {
+        let run = self.runs.iter().rfind(|run| run.session == session)?;
+        Some(run.known.clone())
+    }
+
+    /// How the packet compares with the run that it suits best.
+    pub fn compare(&self, packet: &Packet<'_>) -> Match {
+        let runs = self.runs.iter().filter(|run| run.session == packet.session);
+        let found = runs.map(|run| run.compare(packet));
+        let best = found.max_by_key(|found| (*found == Match::Same, *found));
+        best.unwrap_or(Match::Unknown)
+    }
+
+    fn tick(&mut self, now: u64) -> u64 {
+        self.latest = now.max(self.latest.saturating_add(1));
+        self.started.get_or_insert(self.latest);
+        self.latest
     }
 
     pub fn accept(
         &mut self,
-        path: Path,
+        line: usize,
         packet: &Packet<'_>,
         now: u64,
-        sink: &mut impl Sink,
-        counts: &mut Counts,
+        out: &mut Output<'_, impl Sink>,
     ) -> Flow {
-        counts.heartbeats += u64::from(packet.count == 0);
-        let key = (path, packet.session);
-        let known = self
-            .lines
-            .get(&key)
-            .and_then(|line| Some((line, self.runs.get(&line.run)?)));
-        let id = match known {
-            None => self.first_on_line(path, packet, sink, counts)?,
-            Some((line, run)) => {
-                let (id, relation) = (line.run, line.relation(packet, run, now));
-                let restarted = !matches!(relation, Relation::Continues) || line.steps_back(packet);
-                let successor = run
-                    .successor
-                    .filter(|id| restarted && self.takes(*id, packet, REORDER_MAX));
-                match (successor, relation) {
-                    (Some(successor), _) => successor,
-                    (None, Relation::Continues) => id,
-                    (None, Relation::Diverges) => {
-                        self.open(Run::new(packet.session, packet.first), sink, counts)?
-                    }
-                    (None, Relation::Restarts(start)) => self.restart(id, start, sink, counts)?,
+        let jump = &mut self.lines[line].jump;
+        if let Some((since, jump)) = jump.take_if(|(_, jump)| jump.get().session == packet.session)
+        {
+            let is_borne_out = packet.first + REORDER_MAX >= jump.get().first;
+            self.settle_jump(line, &jump.get(), is_borne_out, since, out)?;
+        }
+        let now = self.tick(now);
+        self.lines[line].heard = Some(now);
+        match self.lines[line].place(&self.runs, packet) {
+            Place::Run(at) if packet.first > self.runs[at].known.end + REORDER_MAX => {
+                match self.lines[line]
+                    .jump
+                    .replace((now, OwnedPacket::new(packet)))
+                {
+                    Some((since, other)) => self.settle_jump(line, &other.get(), false, since, out),
+                    None => Ok(()),
                 }
             }
-        };
-        let line = self.lines.entry(key).or_insert_with(|| Line::new(id));
-        line.run = id;
-        line.note(packet, now);
-        self.with_run(id, sink, counts, |run, out| run.accept(packet, now, out))
+            place => self.put(line, place, packet, now, out),
+        }
     }
 
-    /// Takes a re-request server's answer, which can only add to a run that has a hole.
-    pub fn repair(
+    #[cold]
+    fn settle_jump(
+        &mut self,
+        line: usize,
+        jump: &Packet<'_>,
+        is_borne_out: bool,
+        arrived: u64,
+        out: &mut Output<'_, impl Sink>,
+    ) -> Flow {
+        let place = self.lines[line].place(&self.runs, jump);
+        let is_reached = |at: usize| jump.first <= self.runs[at].known.end + REORDER_MAX;
+        if is_borne_out || matches!(place, Place::Run(at) if is_reached(at)) {
+            return self.put(line, place, jump, arrived, out);
+        }
+        out.counts.strays += jump.end() - jump.first;
+        Ok(())
+    }
+
+    fn put(
+        &mut self,
+        line: usize,
+        place: Place,
+        packet: &Packet<'_>,
+        now: u64,
+        out: &mut Output<'_, impl Sink>,
+    ) -> Flow {
+        let at = match place {
+            Place::Run(at) => at,
+            Place::NewRun => self.begin_run(packet, now, out)?,
+            Place::Conflict => {
+                out.counts.conflicts += u64::from(packet.count);
+                return Ok(());
+            }
+        };
+        if self.lines[line].damage.packets > 0 {
+            self.account_for_damage(line, Some((at, packet)), out.counts);
+        }
+        self.lines[line].note(&self.runs[at], packet, now);
+        let run = &mut self.runs[at];
+        // While a long hole is being fetched, what is live can be fetched after it.
+        let is_full = run.held_bytes > HELD_BYTES_MAX / 2 && self.rules.has_server;
+        if is_full && run.hole().is_some_and(|(hole, _)| packet.first > hole.end) {
+            run.observe(packet, now);
+            return Ok(());
+        }
+        run.accept(packet, now, out)?;
+        if !run.is_open() {
+            return self.judge(now, false, out);
+        }
+        // Or a straggler of a run that is over could come out amid the one that follows.
+        let heard = run.heard;
+        for run in &mut self.runs {
+            if run.is_open() && run.heard + SILENCE <= heard && run.hole().is_none() {
+                run.state = State::Closed;
+            }
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn begin_run(
         &mut self,
         packet: &Packet<'_>,
         now: u64,
-        sink: &mut impl Sink,
-        counts: &mut Counts,
+        out: &mut Output<'_, impl Sink>,
+    ) -> Flow<usize> {
+        let stalest = |runs: &[Run]| {
+            (0..runs.len()).min_by_key(|at| (runs[*at].state != State::Closed, runs[*at].heard))
+        };
+        let is_full = |runs: &[Run]| stalest(runs).filter(|_| runs.len() >= RUNS_MAX);
+        if is_full(&self.runs).is_some_and(|at| self.runs[at].state != State::Closed) {
+            self.judge(now, true, out)?;
+        }
+        if let Some(at) = is_full(&self.runs) {
+            self.runs[at].flush(out)?;
+            self.forget(at);
+        }
+        self.runs_made += 1;
+        self.runs.push(Run::new(self.runs_made, packet, now));
+        Ok(self.runs.len() - 1)
+    }
+
+    fn forget(&mut self, at: usize) {
+        let id = self.runs.remove(at).id;
+        self.lines.iter_mut().for_each(|line| line.forget(id));
+    }
+
+    /// Learns of a packet that cannot be trusted, and what it claims to be if it can be read.
+    #[cold]
+    pub fn damaged(
+        &mut self,
+        line: usize,
+        claim: Option<&Packet<'_>>,
+        now: u64,
+        out: &mut Output<'_, impl Sink>,
     ) -> Flow {
-        let mut runs = self.runs.iter().rev();
-        let Some((&id, run)) = runs.find(|(_, run)| run.session == packet.session) else {
-            counts.foreign += 1;
+        if let Some((claim, track)) = claim.zip(self.lines[line].latest())
+            && let Some(at) = self.runs.iter().position(|run| run.id == track.run)
+            && (claim.session, claim.first) == (self.runs[at].session, track.top)
+        {
+            // It is the packet that was expected, so its numbers are right.
+            let mut numbers = claim.emptied();
+            (numbers.ends_session, numbers.sent) = (false, None);
+            let now = self.tick(now);
+            return self.put(line, Place::Run(at), &numbers, now, out);
+        }
+        let damage = &mut self.lines[line].damage;
+        damage.packets += 1;
+        damage.end = claim.map(|claim| (claim.session, claim.end()));
+        Ok(())
+    }
+
+    /// Between two good packets of a run, the numbers show what damage has cost. Elsewhere it
+    /// counts as dropped, unless another line has covered that end of the run.
+    #[cold]
+    fn account_for_damage(
+        &mut self,
+        line: usize,
+        next: Option<(usize, &Packet<'_>)>,
+        counts: &mut Counts,
+    ) {
+        let damage = std::mem::take(&mut self.lines[line].damage);
+        let before = self.lines[line].latest().and_then(|track| {
+            let run = self.runs.iter().find(|run| run.id == track.run)?;
+            Some((run, run.known.end > track.top || run.is_ended()))
+        });
+        let is_covered = match (before, next) {
+            (Some((run, _)), Some((at, _))) if run.id == self.runs[at].id => true,
+            (Some((_, is_passed)), Some((_, next))) => {
+                is_passed || damage.packets == 1 && damage.end == Some((next.session, next.first))
+            }
+            (Some((_, is_passed)), None) => is_passed,
+            (None, Some((at, next))) => {
+                let start = self.rules.start.unwrap_or(u64::MAX);
+                self.rules.is_live
+                    || next.first <= 1
+                    || start.min(self.runs[at].known.start) < next.first
+            }
+            (None, None) => false,
+        };
+        if !is_covered {
+            counts.unreadable += damage.packets;
+        }
+    }
+
+    /// How well a server's answer suits the feed, and the index of the run that it is for.
+    pub fn suits(&self, answer: &Packet<'_>) -> Option<(Answer, usize)> {
+        let runs = self.runs.iter().enumerate();
+        let runs = runs.filter(|(_, run)| run.session == answer.session);
+        let suited = runs.filter_map(|(at, run)| {
+            let wanted = if run.has_opened {
+                run.history.next
+            } else {
+                run.known.start
+            };
+            let is_lacked = answer.end() > wanted && answer.first < run.known.end;
+            let suits = match run.compare(answer) {
+                Match::Different => return None,
+                Match::Same => Answer::Repeats,
+                _ if is_lacked => Answer::Fills,
+                Match::Lost => Answer::IsLate,
+                _ if answer.first > run.known.end + REORDER_MAX => return None,
+                Match::Unknown => Answer::Unasked,
+            };
+            Some((suits, at))
+        });
+        // An answer may come before its hole shows, so the newest run is the likeliest.
+        suited.min_by_key(|(suits, at)| (Answer::IsLate.min(*suits), Reverse(*at)))
+    }
+
+    /// Takes a re-request server's answer, which can only add to a run.
+    pub fn repair(
+        &mut self,
+        answer: &Packet<'_>,
+        now: u64,
+        out: &mut Output<'_, impl Sink>,
+    ) -> Flow {
+        let Some((_, at)) = self.suits(answer) else {
+            out.counts.strays += u64::from(answer.count);
             return Ok(());
         };
-        if let Some((hole, _)) = run.hole() {
-            counts.recovered += packet
-                .end()
-                .min(hole.end)
-                .saturating_sub(packet.first.max(hole.start));
+        if let Some((hole, _)) = self.runs[at].hole() {
+            let end = (answer.first + u64::from(answer.count)).min(hole.end);
+            out.counts.recovered += end.saturating_sub(answer.first.max(hole.start));
         }
-        self.with_run(id, sink, counts, |run, out| run.accept(packet, now, out))
+        let now = self.tick(now);
+        self.runs[at].accept(answer, now, out)
     }
 
     /// The hole that has waited longest.
     pub fn hole(&self) -> Option<Hole> {
-        let (id, (numbers, since)) = self.oldest_hole()?;
+        let (at, (numbers, since)) = self.oldest_hole()?;
         Some(Hole {
-            session: self.runs[&id].session,
+            session: self.runs[at].session,
             numbers,
             since,
         })
     }
 
-    fn oldest_hole(&self) -> Option<(u64, (Range<u64>, u64))> {
-        let holes = self
-            .runs
-            .iter()
-            .filter_map(|(id, run)| Some((*id, run.hole()?)));
+    fn oldest_hole(&self) -> Option<(usize, (Range<u64>, u64))> {
+        let holes = (0..self.runs.len()).filter_map(|at| Some((at, self.runs[at].hole()?)));
         holes.min_by_key(|(_, (_, since))| *since)
     }
 
-    /// Gives up the holes whose time has run out. With `u64::MAX` that is all of them.
-    pub fn expire(&mut self, now: u64, sink: &mut impl Sink, counts: &mut Counts) -> Flow {
-        while let Some((id, (_, since))) = self.oldest_hole() {
-            let held: usize = self.runs.values().map(|run| run.held_bytes).sum();
-            if now < since.saturating_add(self.patience) && held <= HELD_BYTES_MAX {
-                break;
-            }
-            self.with_run(id, sink, counts, Run::give_up)?;
+    /// When [`Feed::expire`] next has something to do.
+    pub fn due(&self, now: u64) -> u64 {
+        let hole = self.oldest_hole();
+        let hole = hole.map(|(_, (_, since))| since.saturating_add(self.rules.patience));
+        let verdicts = self.runs.iter();
+        let verdicts = verdicts.map(|run| self.verdict(run, now, false).err().unwrap_or(now));
+        let jumps = self
+            .lines
+            .iter()
+            .filter_map(|line| Some(line.jump.as_ref()?.0 + SILENCE));
+        verdicts.chain(hole).chain(jumps).min().unwrap_or(u64::MAX)
+    }
+
+    /// Gives up the holes, and decides the runs, whose time has run out.
+    pub fn expire(&mut self, now: u64, out: &mut Output<'_, impl Sink>) -> Flow {
+        self.settle_jumps(now, false, out)?;
+        while let Some((at, (_, since))) = self.oldest_hole()
+            && now >= since.saturating_add(self.rules.patience)
+        {
+            self.runs[at].give_up(out)?;
+        }
+        self.judge(now, false, out)?;
+        while self.held_bytes() > HELD_BYTES_MAX {
+            self.shed(now, out)?;
         }
         Ok(())
     }
 
-    fn with_run<S: Sink>(
+    /// A jump that nothing has followed stands, unless another line has gone on without it.
+    fn settle_jumps(
         &mut self,
-        id: u64,
-        sink: &mut S,
-        counts: &mut Counts,
-        act: impl FnOnce(&mut Run, &mut Output<'_, S>) -> Flow,
+        now: u64,
+        is_last_call: bool,
+        out: &mut Output<'_, impl Sink>,
     ) -> Flow {
-        let mut out = Output {
-            sink,
-            counts,
-            iex: &mut self.iex,
-        };
-        self.runs
-            .get_mut(&id)
-            .map_or(Ok(()), |run| act(run, &mut out))
+        for line in 0..self.lines.len() {
+            let is_due = |(since, _): &mut (u64, _)| is_last_call || now >= *since + SILENCE;
+            if let Some((since, jump)) = self.lines[line].jump.take_if(is_due) {
+                let started = self.started.unwrap_or(now);
+                let agrees = |(at, other): (usize, &Line)| {
+                    at == line || other.jump.is_some() || other.is_silent(started, now)
+                };
+                let is_borne_out = self.lines.iter().enumerate().all(agrees);
+                self.settle_jump(line, &jump.get(), is_borne_out, since, out)?;
+            }
+        }
+        Ok(())
     }
 
-    /// Whether the packet could belong to the run, being at most `reach` messages from its end.
-    fn takes(&self, id: u64, packet: &Packet<'_>, reach: u64) -> bool {
-        self.runs.get(&id).is_some_and(|run| {
-            run.session == packet.session
-                && match run.compare(packet) {
-                    Match::Same => true,
-                    Match::Different => false,
-                    Match::Lost | Match::Unknown => {
-                        run.history.next.abs_diff(packet.first) <= reach
-                    }
-                }
-        })
-    }
-
-    /// Finds the run that another line already carries, or starts one.
+    /// Lets go of something that is held, ahead of its time.
     #[cold]
-    fn first_on_line(
-        &mut self,
-        path: Path,
-        packet: &Packet<'_>,
-        sink: &mut impl Sink,
-        counts: &mut Counts,
-    ) -> Flow<u64> {
-        if self.lines.len() >= LINES_MAX {
-            let oldest = self
-                .lines
-                .iter()
-                .min_by_key(|(_, line)| line.heard)
-                .map(|(key, _)| *key);
-            self.lines.retain(|key, _| Some(*key) != oldest);
+    pub fn shed(&mut self, now: u64, out: &mut Output<'_, impl Sink>) -> Flow {
+        match self.oldest_hole() {
+            Some((at, _)) => self.runs[at].give_up(out),
+            None => self.judge(now, true, out),
         }
-        let likely = self
-            .runs
-            .iter()
-            .filter(|(id, _)| self.takes(**id, packet, RECENT));
-        if let Some((id, _)) = likely.max_by_key(|(_, run)| run.compare(packet) == Match::Same) {
-            return Ok(*id);
-        }
-        let mut start = self.start.take().unwrap_or(packet.first);
-        let earlier = self.lines.iter().filter(|(key, _)| key.0 == path);
-        if let Some(previous) = earlier.map(|(_, line)| line.run).max() {
-            // One session follows another, and we were listening when it began.
-            self.with_run(previous, sink, counts, Run::flush)?;
-            start = if start <= REORDER_MAX {
-                start.min(1)
-            } else {
-                start
-            };
-        }
-        self.open(Run::new(packet.session, start), sink, counts)
     }
 
-    #[cold]
-    fn restart(
-        &mut self,
-        id: u64,
-        start: u64,
-        sink: &mut impl Sink,
-        counts: &mut Counts,
-    ) -> Flow<u64> {
-        counts.restarts += 1;
-        self.with_run(id, sink, counts, Run::flush)?;
-        let old = self.runs.get_mut(&id).expect("the line's run");
-        let mut run = Run::new(old.session, start);
-        (run.topics, old.successor) = (old.topics.clone(), Some(self.newest + 1));
-        self.open(run, sink, counts)
-    }
-
-    fn open(&mut self, run: Run, sink: &mut impl Sink, counts: &mut Counts) -> Flow<u64> {
-        // Every packet looks at every run, so those that no line carries must not pile up.
-        let lines = &self.lines;
-        self.runs
-            .retain(|id, run| run.hole().is_some() || lines.values().any(|line| line.run == *id));
-        let oldest = self
-            .runs
-            .iter()
-            .min_by_key(|(_, run)| run.heard)
-            .map(|(id, _)| *id);
-        if let Some(oldest) = oldest.filter(|_| self.runs.len() >= RUNS_MAX) {
-            self.with_run(oldest, sink, counts, Run::flush)?;
-            self.runs.remove(&oldest);
+    /// Decides everything, since no more packets will come.
+    pub fn finish(&mut self, now: u64, out: &mut Output<'_, impl Sink>) -> Flow {
+        let now = now.max(self.latest);
+        self.settle_jumps(now, true, out)?;
+        self.judge(now, true, out)?;
+        self.runs.iter_mut().try_for_each(|run| run.flush(out))?;
+        for line in 0..self.lines.len() {
+            self.account_for_damage(line, None, out.counts);
         }
-        self.newest += 1;
-        self.runs.insert(self.newest, run);
-        Ok(self.newest)
+        Ok(())
     }
 }

@@ -3,69 +3,122 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use super::Output;
 use super::history::{History, Match};
-use crate::packet::{Messages, Packet, Session};
-use crate::topics::{IexTopics, MoldTopics};
+use crate::packet::{OwnedPacket, Packet, Session};
+use crate::topics::Topics;
 use crate::{Counts, Flow, Sink};
 
 /// What holding a packet costs besides its bytes.
-const HELD_OVERHEAD: usize = 128;
+const HELD_OVERHEAD: usize = 192;
 
-/// Where messages go.
-pub(super) struct Output<'a, S> {
-    pub sink: &'a mut S,
-    pub counts: &'a mut Counts,
-    pub iex: &'a mut IexTopics,
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum State {
+    /// It holds what it is given, until the feed has decided whether that is its own.
+    Probation {
+        since: u64,
+        packets: u64,
+    },
+    Open,
+    /// Another has taken over. It is kept to recognise repeats.
+    Closed,
 }
 
-/// A packet that came after a hole. A heartbeat is held too, since it shows the hole.
 struct Held {
     arrived: u64,
-    count: u16,
-    blocks: Vec<u8>,
+    packet: OwnedPacket,
 }
 
 pub(super) struct Run {
+    pub id: u64,
     pub session: Session,
+    pub state: State,
+    pub has_opened: bool,
+    /// Whether messages from before its start are no loss.
+    pub joins_late: bool,
     pub history: History,
-    pub topics: MoldTopics,
-    /// The run that took over when the sequence restarted.
-    pub successor: Option<u64>,
+    pub topics: Topics,
+    /// The numbers that packets have shown to exist.
+    pub known: Range<u64>,
+    pub packets: u64,
+    /// When a packet last showed where it stands now, and when one last showed it to have grown.
     pub heard: u64,
-    pub is_ended: bool,
+    pub grown: u64,
     pub held_bytes: usize,
     held: BTreeMap<u64, Held>,
+    has_end: bool,
+    /// Since when numbers after all that is held have been known.
+    tail_since: u64,
     /// When a message was last delivered. A hole that is being filled is given more time.
     advanced: u64,
 }
 
 impl Run {
-    pub fn new(session: Session, start: u64) -> Self {
+    pub fn new(id: u64, packet: &Packet<'_>, now: u64) -> Self {
         Self {
-            session,
-            history: History::new(start),
-            topics: MoldTopics::default(),
-            successor: None,
-            heard: 0,
-            is_ended: false,
+            id,
+            session: packet.session,
+            state: State::Probation {
+                since: now,
+                packets: 0,
+            },
+            has_opened: false,
+            joins_late: false,
+            history: History::new(0),
+            topics: Topics::default(),
+            known: packet.first..packet.first,
+            packets: 0,
+            heard: now,
+            grown: now,
             held_bytes: 0,
             held: BTreeMap::new(),
-            advanced: 0,
+            has_end: false,
+            tail_since: now,
+            advanced: now,
         }
     }
 
-    /// How the packet's first message compares with the one of that number.
+    pub fn is_open(&self) -> bool {
+        self.state == State::Open
+    }
+
+    /// Whether the session has ended, with nothing of it still awaited.
+    pub fn is_ended(&self) -> bool {
+        self.has_end && self.hole().is_none()
+    }
+
+    /// How the packet's messages compare with those of their numbers, delivered or held.
     pub fn compare(&self, packet: &Packet<'_>) -> Match {
-        let first = packet.messages().next();
-        first.map_or(Match::Unknown, |message| {
-            self.history.compare(packet.first, message)
-        })
+        if packet.first >= self.known.end {
+            return Match::Unknown;
+        }
+        let each = packet.numbered().map(|(number, message)| {
+            if number < self.history.next {
+                return self.history.compare(number, message);
+            }
+            let held = self.held.range(..=number).next_back();
+            let held = held.and_then(|(first, held)| {
+                let mut messages = held.packet.get().messages();
+                messages.nth((number - first) as usize)
+            });
+            match held {
+                None => Match::Unknown,
+                Some(held) if held == message => Match::Same,
+                Some(_) => Match::Different,
+            }
+        });
+        // Finding a held message takes a walk through its packet, so a huge one is sampled.
+        each.take(256).max().unwrap_or(Match::Unknown)
     }
 
     /// The first missing numbers, and since when nothing has been done about them.
     pub fn hole(&self) -> Option<(Range<u64>, u64)> {
-        let (first, held) = self.held.first_key_value()?;
-        Some((self.history.next..*first, held.arrived.max(self.advanced)))
+        let (end, since) = match self.held.first_key_value() {
+            Some((first, held)) => (*first, held.arrived),
+            None => (self.known.end, self.tail_since),
+        };
+        (self.is_open() && end > self.history.next)
+            .then(|| (self.history.next..end, since.max(self.advanced)))
     }
 
     pub fn accept(
@@ -74,34 +127,75 @@ impl Run {
         now: u64,
         out: &mut Output<'_, impl Sink>,
     ) -> Flow {
-        self.heard = now;
-        self.is_ended |= packet.ends_session;
-        if packet.first > self.history.next {
+        if self.state == State::Closed && packet.end() > self.history.next {
+            self.state = State::Probation {
+                since: now,
+                packets: 0,
+            };
+        }
+        if let State::Probation { packets, .. } = &mut self.state {
+            *packets += 1;
+        }
+        self.observe(packet, now);
+        let is_next = packet.first <= self.history.next && self.is_open();
+        if !is_next && packet.end() > self.history.next {
             self.hold(packet, now, out.counts);
             return Ok(());
         }
-        if packet.end() > self.history.next {
+        if packet.count > 0 && packet.first + u64::from(packet.count) > self.history.next {
             self.advanced = now;
         }
-        self.deliver(packet.first, packet.blocks, now, out)?;
+        self.deliver(packet, out)?;
         self.release(out)
+    }
+
+    /// Learns from the packet's header alone how far the numbering has come.
+    pub fn observe(&mut self, packet: &Packet<'_>, now: u64) {
+        self.packets += 1;
+        self.known.start = self.known.start.min(packet.first);
+        if packet.end() > self.known.end {
+            if self.known.end <= self.history.next || !self.held.is_empty() {
+                self.tail_since = now;
+            }
+            (self.known.end, self.has_end) = (packet.end(), false);
+            (self.heard, self.grown) = (now.max(self.heard), now);
+        }
+        if packet.first == self.known.end {
+            self.heard = now.max(self.heard);
+            self.has_end |= packet.ends_session;
+        }
     }
 
     #[cold]
     fn hold(&mut self, packet: &Packet<'_>, now: u64, counts: &mut Counts) {
-        let held = self.held.entry(packet.first).or_insert_with(|| {
-            self.held_bytes += HELD_OVERHEAD;
-            Held {
-                arrived: now,
-                count: 0,
-                blocks: Vec::new(),
-            }
-        });
-        counts.duplicates += u64::from(held.count.min(packet.count));
-        if packet.count > held.count {
-            self.held_bytes = self.held_bytes - held.blocks.len() + packet.blocks.len();
-            (held.count, held.blocks) = (packet.count, packet.blocks.into());
+        let old = self.held.get(&packet.first);
+        let (had, arrived) = old.map_or((0, now), |it| (it.packet.get().count, it.arrived));
+        counts.duplicates += u64::from(had.min(packet.count));
+        if packet.count > had {
+            self.held_bytes -= old.map_or(0, |it| cost(&it.packet.get()));
+            self.held_bytes += cost(packet);
+            let packet = OwnedPacket::new(packet);
+            self.held
+                .insert(packet.get().first, Held { arrived, packet });
         }
+    }
+
+    /// Ends its probation. The first time, its messages begin at `start`.
+    pub fn open(&mut self, start: u64, now: u64, out: &mut Output<'_, impl Sink>) -> Flow {
+        if !std::mem::replace(&mut self.has_opened, true) {
+            self.history = History::new(start);
+            self.known = start.min(self.known.start)..start.max(self.known.end);
+        }
+        (self.state, self.advanced) = (State::Open, now);
+        self.release(out)
+    }
+
+    /// Ends its probation the other way, and returns what it held.
+    pub fn reject(&mut self) -> impl Iterator<Item = OwnedPacket> + use<> {
+        (self.state, self.held_bytes) = (State::Closed, 0);
+        self.known.end = self.history.next;
+        let held = std::mem::take(&mut self.held);
+        held.into_values().map(|held| held.packet)
     }
 
     /// Reports the first hole as a gap, and delivers what waited behind it.
@@ -115,48 +209,48 @@ impl Run {
 
     /// Gives up every hole.
     pub fn flush(&mut self, out: &mut Output<'_, impl Sink>) -> Flow {
-        while !self.held.is_empty() {
+        while self.hole().is_some() {
             self.give_up(out)?;
         }
         Ok(())
     }
 
     fn release(&mut self, out: &mut Output<'_, impl Sink>) -> Flow {
-        while let Some(entry) = self
-            .held
-            .first_entry()
-            .filter(|it| *it.key() <= self.history.next)
+        while self.is_open()
+            && let Some(entry) = self.held.first_entry()
+            && *entry.key() <= self.history.next
         {
-            let (first, held) = entry.remove_entry();
-            self.held_bytes -= held.blocks.len() + HELD_OVERHEAD;
-            self.deliver(first, &held.blocks, held.arrived, out)?;
+            let packet = entry.remove().packet;
+            self.held_bytes -= cost(&packet.get());
+            self.deliver(&packet.get(), out)?;
         }
         Ok(())
     }
 
-    fn deliver(
-        &mut self,
-        first: u64,
-        blocks: &[u8],
-        time: u64,
-        out: &mut Output<'_, impl Sink>,
-    ) -> Flow {
-        for (number, message) in (first..).zip(Messages::new(self.session, blocks)) {
+    fn deliver(&mut self, packet: &Packet<'_>, out: &mut Output<'_, impl Sink>) -> Flow {
+        if packet.first < self.history.start && !self.joins_late {
+            let cut = packet.first + u64::from(packet.count)..packet.end();
+            out.counts.late += cut.end.min(self.history.start).saturating_sub(cut.start);
+        }
+        for (number, message) in packet.numbered() {
             if number < self.history.next {
-                let is_late = number < self.history.start
-                    || self.history.compare(number, message) == Match::Lost;
-                out.counts.late += u64::from(is_late);
-                out.counts.duplicates += u64::from(!is_late);
+                *match self.history.compare(number, message) {
+                    _ if number < self.history.start && self.joins_late => &mut out.counts.earlier,
+                    _ if number < self.history.start => &mut out.counts.late,
+                    Match::Lost => &mut out.counts.late,
+                    Match::Different => &mut out.counts.conflicts,
+                    Match::Same | Match::Unknown => &mut out.counts.duplicates,
+                } += 1;
                 continue;
             }
-            let (topic, is_unknown) = match &self.session {
-                Session::Mold(name) => self.topics.topic(name, message, out.sink)?,
-                Session::Iex(_) => out.iex.topic(message, out.sink)?,
-            };
-            out.counts.unknown += u64::from(is_unknown);
+            let topic = self.topics.topic(&self.session, message, out)?;
             self.history.deliver(message);
-            out.sink.message(topic, time, message)?;
+            out.sink.message(topic, packet.time, message)?;
         }
         Ok(())
     }
+}
+
+fn cost(packet: &Packet<'_>) -> usize {
+    packet.blocks.len() + HELD_OVERHEAD
 }

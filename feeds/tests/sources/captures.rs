@@ -1,6 +1,7 @@
 use verbus_feeds::synthetic::{mold_packet, pcap, udp_frame};
+use verbus_feeds::{Counts, Options};
 
-use crate::{SESSION, day, fail, gzip, read, topics};
+use crate::{SESSION, day, fail, gzip, read, read_with, topics};
 
 const SECONDS: u32 = 1_700_000_000;
 
@@ -17,7 +18,7 @@ pub struct Layout {
 }
 
 impl Layout {
-    fn words(self, words: &[u32]) -> Vec<u8> {
+    pub fn words(self, words: &[u32]) -> Vec<u8> {
         let order = if self.is_big_endian {
             u32::to_be_bytes
         } else {
@@ -27,7 +28,7 @@ impl Layout {
     }
 
     /// Two 16-bit fields as one word.
-    fn pair(self, first: u32, second: u32) -> u32 {
+    pub fn pair(self, first: u32, second: u32) -> u32 {
         if self.is_big_endian {
             first << 16 | second
         } else {
@@ -35,7 +36,7 @@ impl Layout {
         }
     }
 
-    fn block(self, kind: u32, words: &[u32], data: &[u8]) -> Vec<u8> {
+    pub fn block(self, kind: u32, words: &[u32], data: &[u8]) -> Vec<u8> {
         let mut body = [&self.words(words), data].concat();
         body.resize(body.len().next_multiple_of(4), 0);
         let len = body.len() as u32 + 12;
@@ -56,10 +57,10 @@ impl Layout {
                 self.block(0x0a0d_0d0a, &[0x1a2b_3c4d, self.pair(1, 0), !0, !0], &[]),
                 self.block(
                     1,
-                    &[self.pair(link, 0), 0],
+                    &[self.pair(link, 0), 65535],
                     if self.has_nanos { &resolution } else { &[] },
                 ),
-                self.block(0x77, &[], b"a block of an unknown type"),
+                self.block(5, &[0; 3], &[]),
             ]
             .concat()
         } else {
@@ -190,48 +191,126 @@ fn a_link_that_cannot_be_read_is_named() {
 }
 
 #[test]
-fn other_udp_goes_whole_and_the_rest_is_counted() {
+fn other_udp_goes_whole_and_what_is_not_udp_is_no_loss() {
     let other = udp_frame("10.0.0.9:53".parse().unwrap(), b"anything");
-    let changed = |at: usize, byte| {
-        let mut frame = other.clone();
-        frame[at] = byte;
-        frame
-    };
-    let [feed, _] = two_packets();
-    let text = frame(&mold_packet(b"  NOT.ITCH", 1, &[b"hello".into()]));
-    let frames = [
-        other.clone(),
-        changed(23, 0xfd),
-        changed(20, 0x20),
-        feed,
-        frame(b"no packet of that feed"),
-        text,
-    ];
-    let mut file = pcap(frames.map(|frame| (0, frame)));
-    file.extend(
-        [0, 0, 45, other.len() as u32]
-            .map(u32::to_le_bytes)
-            .concat(),
+    let (mut tcp, mut arp) = (other.clone(), other.clone());
+    (tcp[23], arp[13]) = (6, 6);
+    let text = udp_frame(
+        "239.1.1.2:1".parse().unwrap(),
+        &mold_packet(b"  NOT.ITCH", 1, &[b"hello".into()]),
     );
-    file.extend(&other[..45]);
+    let zeros = udp_frame("239.1.1.3:1".parse().unwrap(), &[0; 20]);
+    let frames = [other, tcp.clone(), arp.clone(), text, zeros];
+    let (heard, counts) = read(&pcap(frames.map(|frame| (0, frame))));
+    assert_eq!(
+        topics(&heard),
+        ["udp.10_0_0_9.53", "mold.NOT_ITCH", "udp.239_1_1_3.1"]
+    );
+    assert_eq!(heard.payloads()[..2], [&b"anything"[..], b"hello"]);
+    assert_eq!((counts.not_udp, counts.dropped().count()), (2, 0));
 
+    let (_, error) = fail(&pcap([(0, tcp), (0, arp)]));
+    assert!(
+        error.contains("no UDP datagram") && error.contains("not UDP: 2"),
+        "{error}"
+    );
+}
+
+#[test]
+fn what_cannot_be_read_is_named_and_counted_as_dropped() {
+    let [one, mut two] = two_packets();
+    two[12..14].copy_from_slice(b"\x12\x34");
+    let layout = Layout::all().find(|layout| layout.is_ng).unwrap();
+    let file = [
+        layout.file(1, &[one, two]),
+        layout.block(0x77, &[], b"news"),
+    ]
+    .concat();
     let (heard, counts) = read(&file);
     assert_eq!(
-        heard.messages().next(),
-        Some(("udp.10_0_0_9.53", &b"anything"[..]))
+        (
+            heard.all.len(),
+            counts.unsupported,
+            counts.dropped().count()
+        ),
+        (3, 2, 1)
+    );
+    let notes = heard.notes.concat();
+    assert!(
+        notes.contains("EtherType 0x1234") && notes.contains("type 0x77"),
+        "{notes}"
+    );
+}
+
+#[test]
+fn captures_joined_by_cat_are_read_through() {
+    let [one, two] = two_packets().map(|frame| [frame]);
+    for (first, second) in Layout::all().flat_map(|it| Layout::all().map(move |other| (it, other)))
+    {
+        if first.is_ng == second.is_ng {
+            let (heard, _) = read(&[first.file(1, &one), second.file(1, &two)].concat());
+            assert_eq!(heard.payloads(), day(6));
+        }
+    }
+}
+
+#[test]
+fn a_short_snap_length_gives_the_whole_messages_and_a_gap_for_the_rest() {
+    let (all, [one, two]) = (day(6), two_packets());
+    let cut = |frame: &[u8], by: usize| (0, frame[..frame.len() - by].to_vec());
+    let (heard, counts) = read(&pcap([cut(&one, 1), cut(&two, 1)]));
+    assert_eq!(heard.payloads(), [0, 1, 3, 4].map(|at| &all[at][..]));
+    assert_eq!(
+        (&heard.gaps[..], counts.snapped),
+        (&[(2, 1), (4, 1)][..], 2)
+    );
+
+    let other = udp_frame("10.0.0.9:53".parse().unwrap(), b"anything");
+    for cut in [cut(&other, 1), cut(&other, 20), cut(&two, two.len() - 50)] {
+        let (heard, counts) = read(&pcap([(0, one.clone()), cut.clone()]));
+        assert_eq!((heard.all.len(), counts.unreadable), (3, 1));
+        assert!(fail(&pcap([cut])).1.contains("tcpdump -s 0"));
+    }
+}
+
+#[test]
+fn a_wrong_checksum_is_damage_only_where_others_are_right() {
+    let all = day(10);
+    let capture = |is_wrong: fn(usize) -> bool| {
+        pcap((0..10).map(|at| {
+            let mut frame = frame(&mold_packet(SESSION, at as u64 + 1, &all[at..=at]));
+            frame[40] ^= u8::from(is_wrong(at));
+            (0, frame)
+        }))
+    };
+    let (heard, counts) = read(&capture(|_| true));
+    assert_eq!((heard.all.len(), counts), (10, Counts::default()));
+
+    let damaged = capture(|at| [0, 4, 9].contains(&at));
+    let (heard, counts) = read(&damaged);
+    assert_eq!(
+        (heard.all.len(), &heard.gaps[..]),
+        (7, &[(3, 1), (7, 1)][..])
     );
     assert_eq!(
-        heard.messages().nth(4),
-        Some(("mold.NOT_ITCH", &b"hello"[..]))
+        (counts.damaged, counts.unreadable),
+        (3, 1),
+        "the first has no place"
     );
-    assert_eq!(
-        [
-            counts.not_udp,
-            counts.fragments,
-            counts.damaged,
-            counts.snapped
-        ],
-        [1; 4]
-    );
-    assert_eq!(heard.all.len(), 5);
+    let options = Options {
+        ignores_checksums: true,
+        ..Options::default()
+    };
+    assert_eq!(read_with(&damaged, &options).0.payloads(), all);
+}
+
+#[test]
+fn a_checksum_that_linux_left_to_the_adapter_is_no_damage() {
+    let [one, mut two] = two_packets();
+    let words = two[26..34].chunks(2).chain([&[0, 17][..], &two[38..40]]);
+    let sum: u32 = words
+        .map(|it| u32::from(u16::from_be_bytes([it[0], it[1]])))
+        .sum();
+    two[40..42].copy_from_slice(&((sum % 0xffff) as u16).to_be_bytes());
+    assert_eq!(read(&pcap([(0, one), (0, two)])).0.payloads(), day(6));
 }

@@ -102,6 +102,20 @@ fn a_file_cut_anywhere_gives_all_before_the_cut_and_where_it_is() {
 }
 
 #[test]
+fn files_joined_by_cat_are_read_through_and_each_names_its_own_locates() {
+    let order = |symbol: &[u8]| itch_message(b'A', 1, 9, &[&[0; 13], symbol]);
+    let (one, two) = (itch_file(day(2)), itch_file([order(b"ACME")]));
+    let (heard, _) = read(&[&one[..], &[0, 0], &two, &one, &[0, 0]].concat());
+    let words = ["_market", "A", "ACME", "_market", "A"];
+    assert_eq!(topics(&heard), words.map(|word| format!("itch.{word}")));
+    assert!(
+        fail(&[&one[..], &[0; 512], &two].concat())
+            .1
+            .starts_with("record 3 ")
+    );
+}
+
+#[test]
 fn gzip_is_read_across_members_and_up_to_a_cut() {
     let messages = day(30_000);
     let file = itch_file(&messages);
@@ -142,7 +156,7 @@ fn any_other_file_is_named_for_what_it_is() {
     for (file, found) in [
         (&b""[..], "it is empty"),
         (b"time,price\n1,2\n", "text that starts \"time,price\\n"),
-        (b"\x28\xb5\x2f\xfd....", "zstdcat"),
+        (b"PK\x03\x04....", "unzip -p"),
         (b"\x7fELF\x02\x01", "7f 45 4c 46 02 01"),
         (&[0; 100], "00 00 00"),
         (&gzip(b"hello"), "text that starts \"hello\""),

@@ -159,6 +159,28 @@ fn the_start_a_hole_and_the_tail_are_fetched_from_the_server_that_answers() {
 }
 
 #[test]
+fn the_end_of_an_old_session_on_one_line_ends_nothing() {
+    in_private_network(|| {
+        let (all, mut feed) = (day(4), Feed::join(&format!("iface=lo&b={B}&patience=60s")));
+        for packet in [
+            mold_packet(SESSION, 1, &all[..2]),
+            mold_packet(SESSION, 3, &all[2..]),
+        ] {
+            feed.send(B, &mold_end(b"YESTERDAY ", 900));
+            assert!(!feed.receiver.is_ended());
+            [A, B].into_iter().for_each(|line| feed.send(line, &packet));
+        }
+        feed.send(A, &mold_end(SESSION, 5));
+        feed.run_to_end(|| ());
+        assert_eq!(feed.heard.payloads(), all);
+        assert_eq!(
+            (feed.heard.gaps.len(), feed.counts.dropped().count()),
+            (0, 0)
+        );
+    });
+}
+
+#[test]
 fn what_nobody_supplies_becomes_a_gap() {
     in_private_network(|| {
         for options in ["iface=127.0.0.1", "rerequest=127.0.0.1:9&patience=50ms"] {

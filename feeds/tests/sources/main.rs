@@ -1,16 +1,19 @@
 //! Files and feeds, made here and read back.
 
 mod captures;
+mod compression;
 mod damage;
 mod itch_files;
 mod live;
 mod recordings;
 mod sequences;
+mod symbols;
+mod wrappings;
 
-use std::io::{Read, Write};
+use std::io::Read;
 
 use verbus_feeds::synthetic::{Day, Heard};
-use verbus_feeds::{Counts, Error};
+use verbus_feeds::{Counts, Error, File, Options};
 
 const SESSION: &[u8; 10] = b"SESSION001";
 
@@ -31,6 +34,14 @@ fn read(file: &[u8]) -> (Heard, Counts) {
     (heard, counts)
 }
 
+#[track_caller]
+fn read_with(file: &[u8], options: &Options) -> (Heard, Counts) {
+    let (mut heard, mut counts) = Default::default();
+    let file = File::open(file).unwrap();
+    file.read(options, &mut heard, &mut counts).unwrap();
+    (heard, counts)
+}
+
 /// What came before the error, and the error.
 #[track_caller]
 fn fail(file: &[u8]) -> (Heard, String) {
@@ -43,7 +54,5 @@ fn topics(heard: &Heard) -> Vec<&str> {
 }
 
 fn gzip(bytes: &[u8]) -> Vec<u8> {
-    let mut packer = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
-    packer.write_all(bytes).unwrap();
-    packer.finish().unwrap()
+    verbus_feeds::synthetic::compress("gzip", bytes)
 }

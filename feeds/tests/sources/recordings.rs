@@ -1,13 +1,17 @@
 use std::io::{self, Write};
 use std::sync::mpsc;
 
+use verbus_feeds::Ending;
 use verbus_feeds::recording::Recorder;
-use verbus_feeds::synthetic::Heard;
+use verbus_feeds::synthetic::{Heard, in_chunk};
 
 use crate::{fail, gzip, read};
 
 /// Written by the first release. Never make it anew: a new version gets a fixture of its own.
 pub const VERSION_1: &[u8] = include_bytes!("../fixtures/version-1.mcap");
+pub const VERSION_2: &[u8] = include_bytes!("../fixtures/version-2.mcap");
+const STREAM: u64 = 0xabc;
+const OTHER: u64 = u64::MAX - 1;
 const TIME: u64 = 1_790_000_000_000_000_000;
 
 fn record(write: impl FnOnce(&mut Recorder)) -> Vec<u8> {
@@ -21,17 +25,26 @@ fn record(write: impl FnOnce(&mut Recorder)) -> Vec<u8> {
 fn sample() -> Vec<u8> {
     record(|recorder| {
         recorder
-            .message(("md.eq.ACME", 0), 0, TIME, b"101.25")
+            .message(("md.eq.ACME", 0), (STREAM, 0), TIME, b"101.25")
             .unwrap();
         recorder
-            .message(("md.eq.ACME", 77), 1, TIME + 1000, b"\x00\xff\n")
+            .message(("md.eq.ACME", 77), (STREAM, 1), TIME + 1000, b"\x00\xff\n")
             .unwrap();
-        recorder.gap(0xabc, 2, 5_000_000_000, TIME + 2000).unwrap();
+        recorder.gap(STREAM, 2, 5_000_000_000, TIME + 2000).unwrap();
         recorder
-            .message(("status", 0), 5_000_000_002, TIME + 3000, b"")
+            .ending(STREAM, Ending::Interrupted, TIME + 2500)
             .unwrap();
         recorder
-            .message(("md.eq.ACME", 0), 5_000_000_003, TIME + 4000, b"101.50")
+            .message(("status", 0), (OTHER, 7), TIME + 3000, b"")
+            .unwrap();
+        recorder.ending(OTHER, Ending::End, TIME + 3500).unwrap();
+        recorder
+            .message(
+                ("md.eq.ACME", 0),
+                (STREAM, 5_000_000_003),
+                TIME + 4000,
+                b"101.50",
+            )
             .unwrap();
     })
 }
@@ -58,12 +71,64 @@ fn assert_is_sample(heard: &Heard) {
 
 #[test]
 fn a_recording_of_version_1_still_opens() {
-    assert_is_sample(&read(VERSION_1).0);
+    let (heard, _) = read(VERSION_1);
+    assert_is_sample(&heard);
+    assert!(heard.positions.is_empty() && heard.endings.is_empty());
+}
+
+#[track_caller]
+fn assert_is_sample_with_streams(heard: &Heard) {
+    assert_is_sample(heard);
+    let positions = [
+        (STREAM, 0),
+        (STREAM, 1),
+        (STREAM, 2),
+        (OTHER, 7),
+        (STREAM, 5_000_000_003),
+    ];
+    assert_eq!(heard.positions, positions);
+    assert_eq!(
+        heard.endings,
+        [(2, STREAM, Ending::Interrupted), (3, OTHER, Ending::End)]
+    );
 }
 
 #[test]
-fn a_recording_keeps_topics_schemas_times_and_gaps() {
-    assert_is_sample(&read(&gzip(&sample())).0);
+fn a_recording_of_version_2_still_opens() {
+    assert_is_sample_with_streams(&read(VERSION_2).0);
+}
+
+#[test]
+fn numbers_keep_their_high_bits_forwards_and_back() {
+    let numbers = [(1 << 32) - 1, 1 << 32, (1 << 32) - 2, u64::MAX].map(|it| (STREAM, it));
+    let file = record(|recorder| {
+        numbers
+            .into_iter()
+            .for_each(|it| recorder.message(("t", 0), it, 0, b"").unwrap())
+    });
+    assert_eq!(read(&file).0.positions, numbers);
+}
+
+#[test]
+fn joined_recordings_are_all_read_or_refused() {
+    for file in [VERSION_1, VERSION_2] {
+        assert_eq!(read(&file.repeat(2)).0.all.len(), 8);
+        assert!(
+            fail(&[file, b"and then some"].concat())
+                .1
+                .contains("something other")
+        );
+    }
+    assert!(
+        fail(&[VERSION_1, VERSION_2].concat())
+            .1
+            .contains("another version")
+    );
+}
+
+#[test]
+fn a_recording_keeps_topics_schemas_times_streams_gaps_and_breaks() {
+    assert_is_sample_with_streams(&read(&gzip(&sample())).0);
 }
 
 #[test]
@@ -76,33 +141,67 @@ fn other_tools_see_its_sequences_and_may_index_it() {
             .stats
             .unwrap()
             .message_count,
-        5
+        10
     );
     let messages: Vec<_> = mcap::MessageStream::new(&file)
         .unwrap()
         .map(Result::unwrap)
         .collect();
-    let sequences: Vec<_> = messages.iter().map(|message| message.sequence).collect();
-    assert_eq!(sequences, [0, 1, 2, 705_032_706, 705_032_707]);
+    let sequences: Vec<_> = messages
+        .iter()
+        .filter(|it| it.channel.topic != "$verbus.stream")
+        .map(|message| message.sequence)
+        .collect();
+    assert_eq!(sequences, [0, 1, 2, 7, 705_032_707]);
     assert_eq!(
-        *messages[2].data,
+        *messages[3].data,
         *br#"{"stream":"0000000000000abc","first":2,"count":5000000000}"#
     );
 
     let mut writer = mcap::WriteOptions::new()
-        .profile("verbus/1")
+        .profile("verbus/2")
         .create(&mut indexed)
         .unwrap();
     messages
         .iter()
         .for_each(|message| writer.write(message).unwrap());
     drop(writer);
-    assert_is_sample(&read(indexed.get_ref()).0);
+    assert_is_sample_with_streams(&read(indexed.get_ref()).0);
+}
+
+#[test]
+fn a_chunk_may_be_compressed_and_gives_nothing_if_it_is_damaged() {
+    for compression in ["", "zstd", "lz4"] {
+        assert_is_sample_with_streams(&read(&in_chunk(VERSION_2, compression, |_, _| {})).0);
+        let changed = in_chunk(VERSION_2, compression, |records, _| {
+            *records.last_mut().unwrap() ^= 1
+        });
+        let (heard, error) = fail(&changed);
+        assert!(
+            heard.all.is_empty() && error.contains("checksum"),
+            "{error}"
+        );
+    }
+    assert!(
+        fail(&in_chunk(VERSION_2, "zstd", |_, len| *len = 1 << 40))
+            .1
+            .contains("the most is")
+    );
+    assert!(
+        fail(&in_chunk(VERSION_2, "zstd", |_, len| *len = 10))
+            .1
+            .contains("length")
+    );
+    assert!(
+        fail(&in_chunk(VERSION_2, "brotli", |_, _| {}))
+            .1
+            .contains("brotli")
+    );
 }
 
 #[test]
 fn a_later_version_and_a_foreign_file_are_refused() {
-    for (profile, complaint) in [("verbus/2", "version 2"), ("ros2", "profile \"ros2\"")] {
+    for (profile, complaint) in [("verbus/3", "version 3"), ("ros2", "profile \"ros2\"")] {
         let mut file = io::Cursor::new(Vec::new());
         drop(
             mcap::WriteOptions::new()
@@ -139,7 +238,11 @@ fn a_recording_cut_anywhere_gives_every_whole_message() {
 fn messages_larger_than_any_buffer_come_back() {
     let large: Vec<u8> = (0..5_000_000_u32).map(|it| (it % 251) as u8).collect();
     let file = record(|recorder| {
-        (0..3).for_each(|n| recorder.message(("large", 0), n, n, &large).unwrap())
+        (0..3).for_each(|n| {
+            recorder
+                .message(("large", 0), (STREAM, n), n, &large)
+                .unwrap()
+        })
     });
     assert!(read(&file).0.payloads() == [&large[..]; 3]);
 }
@@ -147,12 +250,16 @@ fn messages_larger_than_any_buffer_come_back() {
 #[test]
 fn one_topic_too_many_is_an_error_that_spoils_nothing() {
     let file = record(|recorder| {
-        let error = (0..).find_map(|n| recorder.message((&format!("t{n}"), 0), n, n, b"").err());
-        assert!(error.unwrap().to_string().contains("at most 65533 topics"));
+        let error = (0..).find_map(|n| {
+            recorder
+                .message((&format!("t{n}"), 0), (STREAM, n), n, b"")
+                .err()
+        });
+        assert!(error.unwrap().to_string().contains("at most 65532 topics"));
         recorder.gap(1, 0, 1, 0).unwrap();
     });
     let (heard, _) = read(&file);
-    assert_eq!(heard.gaps, [(65_533, 1)]);
+    assert_eq!(heard.gaps, [(65_532, 1)]);
 }
 
 /// Takes each write only when the test does, and is full once the test stops.
@@ -177,7 +284,7 @@ fn a_stalled_disk_does_not_stall_the_caller_and_a_full_one_is_reported() {
     let mut recorder = Recorder::start(Disk(disk)).unwrap();
     for sequence in 0..100_000 {
         recorder
-            .message(("ticks", 0), sequence, sequence, &[7; 32])
+            .message(("ticks", 0), (STREAM, sequence), sequence, &[7; 32])
             .unwrap();
     }
     let written: Vec<u8> = writes.into_iter().take(2).flatten().collect();

@@ -1,9 +1,9 @@
 //! Duplicates, gaps and restarts, in captures.
 
-use verbus_feeds::Counts;
 use verbus_feeds::synthetic::{Day, Heard, mold_end, mold_packet, pcap, udp_frame};
+use verbus_feeds::{Counts, Options};
 
-use crate::{SESSION, day, read, topics};
+use crate::{SESSION, day, read, read_with, topics};
 
 const A: u16 = 5000;
 const B: u16 = 5001;
@@ -61,8 +61,7 @@ fn lines_that_lose_lag_repeat_and_pack_differently_give_what_either_had() {
             while first <= all.len() {
                 let end = (first + random.usize(..6)).min(all.len() + 1);
                 for _ in 0..[0, 1, 1, 1, 2][random.usize(..5)] {
-                    // A heartbeat at 1 that comes after messages would announce a restart.
-                    let jitter = if end == 1 { 0 } else { random.usize(1..12) };
+                    let jitter = random.usize(1..12);
                     packets.push((first + lag + jitter, port, mold(&all, first, end)));
                     had[first - 1..end - 1].fill(true);
                 }
@@ -163,13 +162,121 @@ fn a_restart_is_seen_by_a_capture_that_began_mid_session() {
 }
 
 #[test]
-fn a_heartbeat_at_one_is_a_restart_only_if_the_messages_follow_it() {
+fn the_same_messages_again_are_repeats_whatever_a_heartbeat_says() {
     let all = day(4);
     let [beat, early, late] = [mold(&all, 1, 1), mold(&all, 1, 3), mold(&all, 3, 5)];
     let (heard, counts) =
         heard([&early, &beat, &late, &late, &beat, &early, &late].map(|it| (A, it.clone())));
-    assert_eq!(heard.payloads(), [&all[..], &all].concat());
-    assert_eq!((counts.restarts, counts.duplicates), (1, 2));
+    assert_eq!(heard.payloads(), all);
+    assert_eq!((counts.restarts, counts.duplicates), (0, 6));
+}
+
+#[test]
+fn a_line_that_lags_at_the_start_adds_what_came_before() {
+    let all = day(100);
+    let packets = (1..=80).flat_map(|at| {
+        [
+            (A, mold(&all, at + 20, at + 21)),
+            (B, mold(&all, at, at + 1)),
+        ]
+    });
+    let (heard, counts) = heard(packets);
+    assert_eq!(heard.payloads(), all);
+    assert_eq!((counts.duplicates, counts.dropped().count()), (60, 0));
+    assert!(
+        heard.notes[0].contains("239.1.1.1:5000 and 239.1.1.1:5001, since their messages agree")
+    );
+}
+
+#[test]
+fn lines_with_no_message_in_common_are_one_feed_if_they_fill_each_others_holes() {
+    let all = day(40);
+    let (heard, _) = heard((1..=40).map(|at| ([A, B][at % 2], mold(&all, at, at + 1))));
+    assert_eq!(
+        (heard.payloads(), heard.gaps.len()),
+        (all.iter().map(Vec::as_slice).collect(), 0)
+    );
+}
+
+#[test]
+fn the_user_may_say_which_lines_are_one_feed() {
+    let all = day(6);
+    let at = |port| format!("239.1.1.1:{port}");
+    let read_as = |feeds: &[&[u16]], packets: [(u16, Vec<u8>); 2]| {
+        let lines = |ports: &&[u16]| ports.iter().map(|it| at(*it).parse().unwrap()).collect();
+        let options = Options {
+            feeds: feeds.iter().map(lines).collect(),
+            ..Options::default()
+        };
+        let frames = packets.map(|(port, it)| (0, udp_frame(at(port).parse().unwrap(), &it)));
+        read_with(&pcap(frames), &options).0
+    };
+    let apart = || [(A, mold(&all, 1, 3)), (B, mold(&all, 5, 7))];
+    assert_eq!(read_as(&[], apart()).gaps, []);
+    assert_eq!(read_as(&[&[A, B]], apart()).gaps, [(2, 2)]);
+    let alike = || [A, B].map(|port| (port, mold(&all, 1, 7)));
+    assert_eq!(read_as(&[], alike()).all.len(), 6);
+    let heard = read_as(&[&[A, 9]], alike());
+    assert!(heard.all.len() == 12 && heard.notes.concat().contains("for 239.1.1.1:9,"));
+}
+
+#[test]
+fn copies_that_differ_are_reported_and_fork_nothing() {
+    let (all, other) = (day(50), other_day(50));
+    let on_b = |at| {
+        mold(
+            if (20..24).contains(&at) { &other } else { &all },
+            at,
+            at + 1,
+        )
+    };
+    let (heard, counts) =
+        heard((1..=50).flat_map(|at| [(A, mold(&all, at, at + 1)), (B, on_b(at))]));
+    assert_eq!(heard.payloads(), all);
+    assert_eq!((counts.conflicts, counts.restarts), (4, 0));
+}
+
+#[test]
+fn yesterday_on_one_line_stays_out_however_long_it_goes_on() {
+    let (all, old) = (day(1000), other_day(1000));
+    let on_b = |at: usize| match at {
+        ..100 => mold(&all, at, at + 1),
+        _ => mold_packet(b"YESTERDAY ", at as u64 - 99, &old[at - 1..at]),
+    };
+    let packets = (1..=1000).flat_map(|at| [(A, mold(&all, at, at + 1)), (B, on_b(at))]);
+    let (heard, counts) = spaced(10_000_000, packets);
+    assert_eq!(heard.payloads(), all);
+    assert_eq!((heard.gaps.len(), counts.strays), (0, 901));
+}
+
+#[test]
+fn a_line_stuck_on_the_old_session_does_not_keep_the_next_out() {
+    let (old, new) = (day(20), other_day(1000));
+    let next = (1..).zip(new.chunks(1)).flat_map(|(first, one)| {
+        [
+            (A, mold_packet(b"SESSION002", first, one)),
+            (B, mold(&old, 21, 21)),
+        ]
+    });
+    let start = [A, B].map(|port| (port, mold(&old, 1, 21)));
+    let (heard, _) = spaced(10_000_000, start.into_iter().chain(next));
+    assert_eq!(heard.payloads(), [old, new].concat());
+}
+
+#[test]
+fn two_sessions_may_share_a_destination() {
+    let (one, two) = (day(300), other_day(300));
+    let packets = (1..=300).flat_map(|at| {
+        [
+            mold(&one, at, at + 1),
+            mold_packet(b"SESSION002", at as u64, &two[at - 1..at]),
+        ]
+    });
+    let (heard, counts) = spaced(100_000_000, packets.map(|it| (A, it)));
+    assert_eq!(
+        (heard.all.len(), heard.gaps.len(), counts.dropped().count()),
+        (600, 0, 0)
+    );
 }
 
 #[test]
@@ -189,7 +296,15 @@ fn feeds_that_only_share_a_session_name_are_kept_apart() {
             .into_iter()
             .flat_map(|at| [(A, mold(&one, at, at + 2)), (B, mold(&two, at, at + 2))]),
     );
-    assert_eq!((heard.all.len(), counts), (8, Counts::default()));
+    assert_eq!((heard.all.len(), counts.duplicates), (8, 0));
+    assert!(heard.notes.concat().contains("apart from others"));
+}
+
+#[test]
+fn deep_plus_goes_by_symbol() {
+    let messages = b"aMRLC".map(|kind| [&[kind][..], b" 12345678ACME    "].concat());
+    let (heard, counts) = heard([(A, iex(1, 1, &messages.each_ref().map(Vec::as_slice)))]);
+    assert_eq!((topics(&heard), counts.unknown), (vec!["iex.ACME"; 5], 0));
 }
 
 #[test]

@@ -1,21 +1,21 @@
-//! ITCH files, captures of MoldUDP64 and IEX-TP, recordings, and gzip around them.
+//! ITCH files, captures of MoldUDP64 and IEX-TP, recordings, compression around them, and symbols.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::{Read, Write};
+use std::io::Read;
 use std::net::SocketAddrV4;
 
 use verbus_feeds::recording::Recorder;
 use verbus_feeds::synthetic::{self, Day};
-use verbus_feeds::{Counts, Flow, Sink, Stop, TopicId, itch};
+use verbus_feeds::{Counts, Ending, Flow, Sink, Stop, Symbols, TopicId, compression, itch};
 use verbus_proto::topic;
 
 use crate::{SEPARATOR, Target, pieces, within};
 
-/// The input is a file. If it has several pieces, they are the UDP payloads of a capture.
+/// The input is a file. If it has several pieces, they are the UDP payloads or frames of a capture.
 pub const TARGET: Target = Target {
     seeds,
     check: |input| match pieces(input).nth(1) {
-        None => check_file(input),
+        None => check_file(input) + usize::from(is_symbols(input)),
         Some(_) => check_file(&capture_of(pieces(input))),
     },
 };
@@ -24,14 +24,25 @@ pub const TARGET: Target = Target {
 const MESSAGES_MAX: usize = 2000;
 const MCAP_MAGIC: &[u8] = b"\x89MCAP";
 
-/// Each piece's first byte picks one of four lines, and the time since the last packet.
+fn is_symbols(input: &[u8]) -> bool {
+    let parse = || Symbols::parse(&String::from_utf8_lossy(input));
+    within(4096 + 256 * input.len(), parse).is_ok_and(|it| it != Symbols::default())
+}
+
+/// Each piece's first byte gives the time since the last packet, and picks one of three groups, a
+/// host, or to take the piece for a whole frame.
 fn capture_of<'a>(pieces: impl IntoIterator<Item = &'a [u8]>) -> Vec<u8> {
     let mut time = 0;
     synthetic::pcap(pieces.into_iter().filter_map(|piece| {
         let (choice, payload) = piece.split_first()?;
-        time += u64::from(choice >> 2) * 50_000_000;
-        let group = SocketAddrV4::new([239, 1, 1, choice & 3].into(), 5000);
-        Some((time, synthetic::udp_frame(group, payload)))
+        time += u64::from(choice >> 3) * 100_000_000;
+        let to = match choice & 7 {
+            line @ 0..3 => SocketAddrV4::new([239, 1, 1, line].into(), 5000),
+            // Where `udp_frame` sends from, and so where answers go.
+            3 => SocketAddrV4::new([192, 0, 2, 1].into(), 40_000),
+            _ => return Some((time, payload.into())),
+        };
+        Some((time, synthetic::udp_frame(to, payload)))
     }))
 }
 
@@ -40,15 +51,23 @@ fn check_file(file: &[u8]) -> usize {
     // A packet may open a session, with its history and directory. Gzip unpacks a thousandfold.
     let is_recording = file.starts_with(MCAP_MAGIC);
     let per_byte = if is_recording { 64 } else { 16 << 10 };
-    let at_once = within((2 << 20) + per_byte * file.len(), || read(file));
+    // A few compressed bytes may stand for a window, a record and a chunk, each up to its bound.
+    let is_compressed = compression::is_compressed(file);
+    let has_chunks =
+        is_recording && (0..file.len()).any(|at| compression::is_compressed(&file[at..]));
+    let base = if is_compressed || has_chunks {
+        600 << 20
+    } else {
+        2 << 20
+    };
+    let at_once = within(base + per_byte * file.len(), || read(file));
     let (start, rest) = file.split_at(file.len() / 3);
     let (middle, end) = rest.split_at(rest.len().min(1));
     let in_pieces = read(start.chain(middle).chain(end));
-    // How much of a damaged gzip stream comes out before its error depends on its buffers.
-    let is_gzip = file.starts_with(b"\x1f\x8b");
-    assert!(at_once == in_pieces || is_gzip && !at_once.is_whole && !in_pieces.is_whole);
+    // How much of a damaged member comes out before its error depends on the buffers.
+    assert!(at_once == in_pieces || is_compressed && !at_once.is_whole && !in_pieces.is_whole);
     // A recording's topics are whatever was recorded. All others are made here.
-    assert!(at_once.are_topics_valid || is_recording || is_gzip);
+    assert!(at_once.are_topics_valid || is_recording || is_compressed);
     at_once.messages
 }
 
@@ -88,6 +107,19 @@ impl Sink for Digest {
         count.hash(&mut self.hasher);
         Ok(())
     }
+
+    fn position(&mut self, stream: u64, sequence: u64) {
+        (stream, sequence).hash(&mut self.hasher);
+    }
+
+    fn ending(&mut self, stream: u64, ending: Ending) -> Flow {
+        (stream, ending == Ending::End).hash(&mut self.hasher);
+        Ok(())
+    }
+
+    fn note(&mut self, text: &str) {
+        text.hash(&mut self.hasher);
+    }
 }
 
 fn read(file: impl Read) -> Outcome {
@@ -110,25 +142,36 @@ fn seeds() -> Vec<Vec<u8>> {
     let two_lines = [
         on_line(0, mold(0)),
         on_line(1, mold(0)),
-        on_line(4, mold(4)),
-        on_line(5, mold(2)),
+        on_line(8, mold(4)),
+        on_line(9, mold(2)),
+        on_line(3, mold(6)),
         on_line(0, mold(8)),
         on_line(200, synthetic::mold_end(b"SESSION001", 11)),
     ];
     let iex_restart = [(1, 5), (3, 6), (1, 9)].map(|(first, sent)| on_line(2, iex(first, sent)));
     let group = SocketAddrV4::new([239, 1, 1, 1].into(), 5000);
     let file = synthetic::itch_file(&day);
-    let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
-    gzip.write_all(&file).expect("memory");
-    vec![
+    let next_session = |first| on_line(96, synthetic::mold_packet(b"SESSION002", first, &day[..1]));
+    let frame = synthetic::udp_frame(group, &mold(0));
+    let parts = synthetic::fragments(&frame, 1, 32).into_iter();
+    let mut seeds = vec![
         two_lines.join(SEPARATOR),
+        [&two_lines[..], &[1, 2, 5000].map(next_session)]
+            .concat()
+            .join(SEPARATOR),
         iex_restart.join(SEPARATOR),
+        Vec::from_iter(parts.map(|part| on_line(4, part))).join(SEPARATOR),
         capture_of(two_lines[..2].iter().map(Vec::as_slice)),
-        pcapng(&synthetic::udp_frame(group, &mold(0))),
-        gzip.finish().expect("memory"),
+        pcapng(&frame),
         recording(),
-        file,
-    ]
+        b"title\nlocate,symbol\n13,AAPL\n".into(),
+        [&file[..], &[0, 0], &file].concat(),
+    ];
+    let wrapped = synthetic::wrappings(&frame).into_iter();
+    seeds.extend(wrapped.map(|(_, link, frame)| synthetic::pcap_of(link, [(0, frame)])));
+    seeds.extend(synthetic::COMPRESSIONS.map(|kind| synthetic::compress(kind, &file)));
+    seeds.extend(["zstd", "lz4"].map(|kind| synthetic::in_chunk(&recording(), kind, |_, _| {})));
+    seeds
 }
 
 /// An IEX-TP packet with one trade.
@@ -154,6 +197,8 @@ fn pcapng(frame: &[u8]) -> Vec<u8> {
     [
         block(0x0a0d_0d0a, &[0x1a2b_3c4d, 1, !0, !0], &[]),
         block(1, &[1, 0, 0x0001_0009, 9, 0], &[]),
+        block(2, &[0, 1, 2, len, len], frame),
+        block(3, &[len], frame),
         block(6, &[0, 1, 2, len, len], frame),
     ]
     .concat()
@@ -163,9 +208,10 @@ fn recording() -> Vec<u8> {
     let (mut written, output) = std::io::pipe().expect("a pipe");
     let mut recorder = Recorder::start(output).expect("a thread");
     let recorded = recorder
-        .message(("md.ACME", 0), 0, 1, b"first")
+        .message(("md.ACME", 0), (1, 0), 1, b"first")
         .and_then(|()| recorder.gap(1, 1, 5, 2))
-        .and_then(|()| recorder.message(("typed", 7), 6, 3, b"second"));
+        .and_then(|()| recorder.ending(1, Ending::Interrupted, 3))
+        .and_then(|()| recorder.message(("typed", 7), (2, 6), 3, b"second"));
     recorded.and(recorder.finish()).expect("room in the pipe");
     let mut file = Vec::new();
     written.read_to_end(&mut file).expect("the pipe's bytes");

@@ -8,8 +8,8 @@ use verbus_feeds::{Counts, Flow, Sink, TopicId};
 
 use super::{Args, conclude};
 use crate::address::option;
-use crate::notice::{Progress, notice};
-use crate::relay::{Relay, source_failure};
+use crate::notice::{Progress, count, notice};
+use crate::relay::{Relay, report_dropped, source_failure};
 use crate::session::Session;
 use crate::status::{Failure, Outcome, Result};
 
@@ -18,6 +18,9 @@ use crate::status::{Failure, Outcome, Result};
 const SHORT_SLEEP: Duration = Duration::from_micros(250);
 const LONG_SLEEP: Duration = Duration::from_millis(100);
 const SETTLED_AFTER: Duration = Duration::from_millis(50);
+
+/// How often the warning of locates with no symbol is repeated.
+const REMIND_EVERY: Duration = Duration::from_secs(10);
 
 const UNWANTED: TopicId = TopicId(u32::MAX);
 
@@ -39,7 +42,7 @@ pub fn run(args: &Args, address: Address, pattern: Pattern, to: &Session) -> Out
     let outcome = outcome.and(flushed).and_then(|()| crate::stop::check());
     let outcome = conclude(args, sink.relay.end(outcome), sink.relay.lost);
     notice!("bridged {}", sink.relay.summary(start.elapsed(), &counts));
-    outcome
+    outcome.map(|done| report_dropped(done, &counts))
 }
 
 fn receive(
@@ -51,6 +54,7 @@ fn receive(
     let wait = option(&args.common.apply(&args.to), "wait").map(str::to_ascii_lowercase);
     let (progress, timeout) = (Progress::new(None), sink.relay.session.timeout);
     let (mut last_heard, mut was_ended) = (Instant::now(), false);
+    let (mut reminded, mut unnamed) = (Instant::now(), 0);
     loop {
         let packets = receiver
             .poll(sink, counts)
@@ -59,6 +63,15 @@ fn receive(
         receiver
             .warnings()
             .for_each(|warning| notice!("warning: {warning}"));
+        if counts.unnamed > unnamed && reminded.elapsed() >= REMIND_EVERY {
+            (reminded, unnamed) = (Instant::now(), counts.unnamed);
+            if let locates @ 1.. = receiver.unnamed_locates() {
+                let locates = count(locates as u64, "locate");
+                notice!(
+                    "warning: still no symbol for {locates}, whose messages go to itch._LOCATE; `symbols=FILE` gives them"
+                );
+            }
+        }
         if !std::mem::replace(&mut was_ended, receiver.is_ended()) && was_ended {
             notice!("the exchange has ended its session");
             if args.until_end {
@@ -111,5 +124,9 @@ impl Sink for Filtered<'_> {
 
     fn gap(&mut self, count: u64) -> Flow {
         self.relay.gap(count)
+    }
+
+    fn note(&mut self, text: &str) {
+        self.relay.note(text);
     }
 }

@@ -23,6 +23,7 @@ use crate::stop;
   rerequest=HOST:PORT[,...]     Re-request servers
   patience=20ms                 How long to wait for what is missing
   session=NAME, sequence=N      The session to take, and its first message wanted
+  symbols=FILE                  The day's ITCH directory, for a late start
 
 Examples:
   verbus bridge 'rdma+mc://239.1.1.1:7000?iface=ib0' shm://feed --slow drop

@@ -2,20 +2,24 @@
 
 mod player;
 mod source;
+mod streams;
 mod timeline;
+mod unpacker;
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use verbus_feeds::{Counts, Error};
+use verbus_feeds::{Counts, File, Options, Symbols};
 
 use self::player::Player;
 use self::source::Source;
+use self::streams::Streams;
 use self::timeline::Timeline;
 use crate::flags::{Common, positive, seconds};
 use crate::notice::{Progress, notice};
 use crate::publishing::Audience;
-use crate::relay::Relay;
+use crate::relay::{Carrier, OwnStream, Relay, report_dropped, source_failure};
 use crate::session::Session;
 use crate::status::{Done, Failure, Outcome, Result};
 use crate::stop;
@@ -29,7 +33,7 @@ pub struct Args {
     /// Where to listen, such as shm://NAME or rdma://HOST:PORT
     address: String,
 
-    /// ITCH 5.0, pcap, pcapng or a recording, gzipped or not; - for stdin
+    /// ITCH 5.0, pcap, pcapng or a recording, compressed or not; - for stdin
     #[arg(default_value = "-")]
     file: PathBuf,
 
@@ -45,6 +49,18 @@ pub struct Args {
     #[arg(long = "loop", value_name = "N", default_value_t = 1)]
     passes: u64,
 
+    /// The destinations in a capture that are one feed, and no others are. Repeat it for each feed
+    #[arg(long, value_name = "IP:PORT,...", value_parser = lines)]
+    lines: Vec<Lines>,
+
+    /// Replay a capture's packets even where a wrong UDP checksum marks them as damaged
+    #[arg(long)]
+    ignore_checksums: bool,
+
+    /// The day's ITCH directory, for a feed that starts after it: LOCATE,SYMBOL lines or an ITCH file
+    #[arg(long, value_name = "FILE")]
+    symbols: Option<PathBuf>,
+
     #[command(flatten)]
     audience: Audience,
 
@@ -59,7 +75,39 @@ fn speed(text: &str) -> Result<f64, &'static str> {
     }
 }
 
+#[derive(Clone)]
+struct Lines(Vec<SocketAddr>);
+
+fn lines(text: &str) -> Result<Lines, &'static str> {
+    let lines: Result<_, _> = text.split(',').map(|line| line.trim().parse()).collect();
+    lines.map(Lines).or(Err(
+        "it takes destinations, such as 239.1.1.1:26477,239.1.1.2:26477",
+    ))
+}
+
+impl Args {
+    fn options(&self) -> Result<Options> {
+        let feeds: Vec<_> = self.lines.iter().map(|lines| lines.0.clone()).collect();
+        let all = feeds.concat();
+        if let Some(at) = (0..all.len()).find(|at| all[..*at].contains(&all[*at])) {
+            return Err(Failure::usage(format!(
+                "--lines names {} twice; a line belongs to one feed",
+                all[at]
+            )));
+        }
+        let symbols = self.symbols.as_deref().map(Symbols::load).transpose();
+        Ok(Options {
+            feeds,
+            ignores_checksums: self.ignore_checksums,
+            symbols: symbols
+                .map_err(|cause| source_failure("--symbols", &cause))?
+                .unwrap_or_default(),
+        })
+    }
+}
+
 pub fn run(args: Args) -> Outcome {
+    let options = args.options()?;
     let source = Source::open(&args.file)?;
     if args.passes != 1 && source.len().is_none() {
         return Err(Failure::usage(format!(
@@ -68,7 +116,21 @@ pub fn run(args: Args) -> Outcome {
         )));
     }
     let session = Session::open(&args.common, &args.audience.apply(&args.address))?;
-    let relay = Relay::open(&session)?;
+    let file = source.pass(&session)?;
+    match file.has_streams() {
+        true => replay::<Streams>(&args, &options, &session, &source, file),
+        false => replay::<OwnStream>(&args, &options, &session, &source, file),
+    }
+}
+
+fn replay<'a, C: Carrier>(
+    args: &Args,
+    options: &Options,
+    session: &'a Session,
+    source: &'a Source,
+    file: File<'a>,
+) -> Outcome {
+    let relay = Relay::<C>::open(session)?;
     let progress = Progress::new(
         source
             .len()
@@ -79,60 +141,53 @@ pub fn run(args: Args) -> Outcome {
         .speed
         .is_finite()
         .then(|| Timeline::new(args.speed, args.max_idle));
-    let mut player = Player::new(relay, &source, progress, args.audience.wait_for, timeline);
+    let mut player = Player::new(relay, source, progress, args.audience.wait_for, timeline);
 
     let mut counts = Counts::default();
-    let played = play(&mut player, &source, args.passes, &mut counts);
+    let played = play(
+        &mut player,
+        source,
+        file,
+        (options, args.passes),
+        &mut counts,
+    );
     let time = player
         .started
         .map_or(Duration::ZERO, |started| started.elapsed());
-    let ended = player.relay.end(played.clone().map(drop));
+    let ended = player.relay.end(played);
+    let mut done = Done::with_lost(player.relay.lost);
     if player.started.is_some() {
-        notice!(
-            "replayed {}{}",
-            player.relay.summary(time, &counts),
-            player.lateness()
-        );
+        let (summary, lateness) = (player.relay.summary(time, &counts), player.lateness());
+        notice!("replayed {summary}{lateness}");
+        done = report_dropped(done, &counts);
     }
-    match (played, ended) {
-        (Ok(Some(truncation)), ended) => {
-            if let Err(Failure::Failed(also)) = ended {
-                notice!("error: {also}");
-            }
-            Err(truncation)
-        }
-        (Err(Failure::Stopped), _) if args.passes == 0 => Ok(Done::with_lost(player.relay.lost)),
-        (_, ended) => ended.map(|()| Done::with_lost(player.relay.lost)),
+    match ended {
+        Err(Failure::Stopped) if args.passes == 0 => Ok(done),
+        ended => ended.map(|()| done),
     }
 }
 
-/// Returns the complaint about a file that breaks off. Subscribers have all that it holds, so its
-/// stream still ends.
-fn play(
-    player: &mut Player<'_>,
-    source: &Source,
-    passes: u64,
+/// Plays `file`, which is the source's first pass, and then the others.
+fn play<'a>(
+    player: &mut Player<'a, impl Carrier>,
+    source: &'a Source,
+    mut file: File<'a>,
+    (options, passes): (&Options, u64),
     counts: &mut Counts,
-) -> Result<Option<Failure>> {
-    let mut outcome = Ok(());
+) -> Result<()> {
     for pass in 1.. {
-        outcome = verbus_feeds::read(source.pass(player.relay.session)?, player, counts);
-        if outcome.is_err() || pass == passes || player.relay.sent.messages == 0 {
+        player.relay.carrier.begin_pass(pass == passes);
+        let outcome = file.read(options, player, counts);
+        stop::check()?;
+        outcome.map_err(|error| player.relay.explain(&source.name, &source.place(error)))?;
+        if pass == passes || player.relay.sent.messages == 0 {
             break;
         }
         player.timeline.iter_mut().for_each(Timeline::splice);
+        file = source.pass(player.relay.session)?;
     }
-    stop::check()?;
-    let truncation = match &outcome {
-        Ok(()) => None,
-        Err(error @ Error::Broken { .. }) => Some(player.relay.explain(&source.name, error)),
-        Err(error) => return Err(player.relay.explain(&source.name, error)),
-    };
     // Those who wait for a file with no messages still get its end.
-    if truncation.is_none() {
-        player
-            .start()
-            .map_err(|stop| player.relay.explain(&source.name, &stop.into()))?;
-    }
-    Ok(truncation)
+    player
+        .start()
+        .map_err(|stop| player.relay.explain(&source.name, &stop.into()))
 }

@@ -3,21 +3,21 @@
 use std::time::{Duration, Instant};
 
 use hdrhistogram::Histogram;
-use verbus_feeds::{Flow, Sink, TopicId};
+use verbus_feeds::{Ending, Flow, Sink, TopicId};
 
 use super::source::Source;
 use super::timeline::Timeline;
 use crate::notice::{Progress, notice};
 use crate::pace::Schedule;
-use crate::relay::Relay;
+use crate::relay::{Carrier, Relay};
 use crate::status::Result;
 
 /// A pause that a user might take for a hang.
 const LONG_PAUSE: Duration = Duration::from_secs(10);
 const LATENESS_MAX: Duration = Duration::from_secs(86_400);
 
-pub struct Player<'a> {
-    pub relay: Relay<'a>,
+pub struct Player<'a, C> {
+    pub relay: Relay<'a, C>,
     source: &'a Source,
     progress: Progress,
     /// The subscribers to wait for, until that is done.
@@ -31,9 +31,9 @@ pub struct Player<'a> {
     has_explained_pause: bool,
 }
 
-impl<'a> Player<'a> {
+impl<'a, C: Carrier> Player<'a, C> {
     pub fn new(
-        relay: Relay<'a>,
+        relay: Relay<'a, C>,
         source: &'a Source,
         progress: Progress,
         audience: usize,
@@ -66,7 +66,7 @@ impl<'a> Player<'a> {
 
     fn flush(&mut self) -> Result<()> {
         self.progress
-            .show(self.source.bytes_read.get(), self.relay.sent.messages);
+            .show(self.source.bytes_read(), self.relay.sent.messages);
         self.relay.flush()
     }
 
@@ -80,8 +80,12 @@ impl<'a> Player<'a> {
                     "the next message is due in {pause:.0?}; `--max-idle SECONDS` skips quiet spells"
                 );
             }
-            self.flush()?;
-            schedule.wait(self.relay.session, due)?;
+            while !schedule.until(due).is_zero() {
+                self.flush()?;
+                self.relay
+                    .carrier
+                    .wait(self.relay.session, schedule.until(due))?;
+            }
         }
         self.relay.send(topic, bytes)?;
         self.lateness
@@ -100,7 +104,7 @@ impl<'a> Player<'a> {
     }
 }
 
-impl Sink for Player<'_> {
+impl<C: Carrier> Sink for Player<'_, C> {
     fn topic(&mut self, name: &str, schema: u32) -> Flow<TopicId> {
         self.start()?;
         self.relay.topic(name, schema)
@@ -119,6 +123,20 @@ impl Sink for Player<'_> {
     fn gap(&mut self, count: u64) -> Flow {
         self.start()?;
         self.relay.gap(count)
+    }
+
+    #[inline]
+    fn position(&mut self, stream: u64, sequence: u64) {
+        self.relay.position(stream, sequence);
+    }
+
+    fn ending(&mut self, stream: u64, ending: Ending) -> Flow {
+        self.start()?;
+        self.relay.ending(stream, ending)
+    }
+
+    fn note(&mut self, text: &str) {
+        self.relay.note(text);
     }
 
     fn before_read(&mut self) -> Flow {

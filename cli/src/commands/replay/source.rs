@@ -1,13 +1,20 @@
-//! The file that is replayed. It is read on the sending thread, while its bytes are in cache.
+//! The file that is replayed. Unless it is compressed it is read on the sending thread, while its
+//! bytes are in cache.
 
 use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::os::fd::AsFd;
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
+use verbus_feeds::{Error, compression};
 
+use super::unpacker::Unpacker;
+use crate::output::patiently;
+use crate::relay::source_failure;
 use crate::session::Session;
 use crate::status::{Failure, Result};
 
@@ -19,15 +26,15 @@ const LOOK_UP: Timespec = Timespec {
 
 pub struct Source {
     pub name: String,
-    file: File,
+    file: Arc<Counted>,
     /// Where the data starts and how long it is, unless it is a pipe.
     extent: Option<(u64, u64)>,
-    /// Counts on through every pass.
-    pub bytes_read: Cell<u64>,
+    unpacker: Unpacker,
+    is_compressed: Cell<bool>,
 }
 
 impl Source {
-    /// Opens `path`, or stdin for `-`.
+    /// Opens `path`, or stdin for `-`. Call it before pinning, as it starts a thread.
     pub fn open(path: &Path) -> Result<Self> {
         let is_stdin = path == Path::new("-");
         let name = if is_stdin {
@@ -54,9 +61,13 @@ impl Source {
             open().map_err(|cause| Failure::new(format!("cannot read {name}: {cause}")))?;
         Ok(Self {
             name,
-            file,
+            file: Arc::new(Counted {
+                file,
+                bytes_read: AtomicU64::new(0),
+            }),
             extent,
-            bytes_read: Cell::new(0),
+            unpacker: Unpacker::start().map_err(|cause| Failure::io("start a thread", &cause))?,
+            is_compressed: Cell::new(false),
         })
     }
 
@@ -64,49 +75,102 @@ impl Source {
         self.extent.map(|(_, len)| len)
     }
 
-    /// Reads from the start. A read fails once a stop has been asked for.
-    pub fn pass<'a>(&'a self, session: &'a Session) -> Result<impl Read + 'a> {
+    /// Counts on through every pass.
+    pub fn bytes_read(&self) -> u64 {
+        self.file.bytes_read.load(Ordering::Relaxed)
+    }
+
+    /// Opens it from the start. A read fails once a stop has been asked for.
+    pub fn pass<'a>(&'a self, session: &'a Session) -> Result<verbus_feeds::File<'a>> {
+        let failed = |cause| Failure::new(format!("cannot read {}: {cause}", self.name));
         if let Some((start, _)) = self.extent {
-            let rewound = (&self.file).seek(SeekFrom::Start(start));
-            rewound
-                .map_err(|cause| Failure::new(format!("cannot rewind {}: {cause}", self.name)))?;
+            (&self.file.file)
+                .seek(SeekFrom::Start(start))
+                .map_err(failed)?;
         }
-        Ok(Pass {
-            source: self,
-            session,
-        })
+        let (mut start, mut rest) = (
+            Vec::new(),
+            Attentive {
+                source: Polled(self),
+                session,
+            },
+        );
+        let read = (&mut rest)
+            .take(compression::MAGIC_LEN as u64)
+            .read_to_end(&mut start);
+        crate::stop::check().and(read.map_err(failed))?;
+        self.is_compressed.set(compression::is_compressed(&start));
+        let start = io::Cursor::new(start);
+        let opened = if self.is_compressed.get() {
+            let source = self
+                .unpacker
+                .unpack(start.chain(Blocking(Arc::clone(&self.file))));
+            verbus_feeds::File::open(Attentive { source, session })
+        } else {
+            verbus_feeds::File::open(start.chain(rest))
+        };
+        crate::stop::check()?;
+        opened.map_err(|error| source_failure(&self.name, &self.place(error)))
+    }
+
+    /// Makes the error's offset say what it counts.
+    pub fn place(&self, mut error: Error) -> Error {
+        if let Error::Broken { is_unpacked, .. } = &mut error {
+            *is_unpacked |= self.is_compressed.get();
+        }
+        error
     }
 }
 
-struct Pass<'a> {
-    source: &'a Source,
+struct Counted {
+    file: File,
+    bytes_read: AtomicU64,
+}
+
+impl Counted {
+    fn read(&self, bytes: &mut [u8]) -> io::Result<usize> {
+        let len = (&self.file).read(bytes)?;
+        self.bytes_read.fetch_add(len as u64, Ordering::Relaxed);
+        Ok(len)
+    }
+}
+
+/// Reads for the thread that decompresses, which may wait for ever.
+struct Blocking(Arc<Counted>);
+
+impl Read for Blocking {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        patiently(&self.0.file, PollFlags::IN, |_| self.0.read(bytes))
+    }
+}
+
+/// Reads for the sending thread, and fails with `WouldBlock` when a pipe has been silent a while.
+struct Polled<'a>(&'a Source);
+
+impl Read for Polled<'_> {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        let Source { file, extent, .. } = self.0;
+        let fds = &mut [PollFd::new(&file.file, PollFlags::IN)];
+        match extent.is_some() || rustix::event::poll(fds, Some(&LOOK_UP)) == Ok(1) {
+            true => file.read(bytes),
+            false => Err(ErrorKind::WouldBlock.into()),
+        }
+    }
+}
+
+/// Reports peers and heeds Ctrl-C while its source has nothing.
+struct Attentive<'a, R> {
+    source: R,
     session: &'a Session,
 }
 
-impl Read for Pass<'_> {
+impl<R: Read> Read for Attentive<'_, R> {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
-        let Source {
-            file,
-            extent,
-            bytes_read,
-            ..
-        } = self.source;
-        let is_readable = || {
-            rustix::event::poll(&mut [PollFd::new(file, PollFlags::IN)], Some(&LOOK_UP)) == Ok(1)
-        };
         loop {
-            if extent.is_some() || is_readable() {
-                match (&*file).read(bytes) {
-                    Err(cause)
-                        if matches!(
-                            cause.kind(),
-                            ErrorKind::Interrupted | ErrorKind::WouldBlock
-                        ) => {}
-                    outcome => {
-                        return outcome
-                            .inspect(|len| bytes_read.set(bytes_read.get() + *len as u64));
-                    }
-                }
+            match self.source.read(bytes) {
+                Err(cause)
+                    if matches!(cause.kind(), ErrorKind::Interrupted | ErrorKind::WouldBlock) => {}
+                outcome => return outcome,
             }
             self.session
                 .attend()

@@ -1,9 +1,14 @@
 //! Made-up market data, for trying things out and for tests and benchmarks.
 
+mod compressed;
+mod wrappings;
+
 use std::net::SocketAddrV4;
 
+pub use self::compressed::{COMPRESSIONS, compress, in_chunk};
+pub use self::wrappings::{fragments, wrappings};
 use crate::packet::{END_OF_SESSION, mold_header};
-use crate::{Flow, Sink, TopicId, itch};
+use crate::{Ending, Flow, Sink, TopicId, itch};
 
 /// 09:30, in nanoseconds since midnight.
 const OPEN: u64 = 34_200_000_000_000;
@@ -65,7 +70,12 @@ pub fn udp_frame(to: SocketAddrV4, payload: &[u8]) -> Vec<u8> {
 
 /// A pcap file of Ethernet frames, each with its time in nanoseconds.
 pub fn pcap(frames: impl IntoIterator<Item = (u64, Vec<u8>)>) -> Vec<u8> {
-    let mut file = [0xa1b2_3c4d_u32, 0x0004_0002, 0, 0, 1 << 18, 1]
+    pcap_of(1, frames)
+}
+
+/// The same for any link type.
+pub fn pcap_of(link: u32, frames: impl IntoIterator<Item = (u64, Vec<u8>)>) -> Vec<u8> {
+    let mut file = [0xa1b2_3c4d_u32, 0x0004_0002, 0, 0, 1 << 18, link]
         .map(u32::to_le_bytes)
         .concat();
     for (time, frame) in frames {
@@ -243,6 +253,12 @@ pub struct Heard {
     pub all: Vec<(TopicId, u64, Vec<u8>)>,
     /// For each gap, how many messages came before it, and its count.
     pub gaps: Vec<(usize, u64)>,
+    /// The stream and number of each message and gap, if the source has streams.
+    pub positions: Vec<(u64, u64)>,
+    /// For each ending, how many messages came before it, and its stream.
+    pub endings: Vec<(usize, u64, Ending)>,
+    /// What the source had to say.
+    pub notes: Vec<String>,
 }
 
 impl Heard {
@@ -274,5 +290,18 @@ impl Sink for Heard {
     fn gap(&mut self, count: u64) -> Flow {
         self.gaps.push((self.all.len(), count));
         Ok(())
+    }
+
+    fn position(&mut self, stream: u64, sequence: u64) {
+        self.positions.push((stream, sequence));
+    }
+
+    fn ending(&mut self, stream: u64, ending: Ending) -> Flow {
+        self.endings.push((self.all.len(), stream, ending));
+        Ok(())
+    }
+
+    fn note(&mut self, text: &str) {
+        self.notes.push(text.into());
     }
 }
