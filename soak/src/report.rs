@@ -52,11 +52,15 @@ pub enum Report {
     Interrupted {
         id: u64,
     },
-    /// A publisher stopped its stream after `count` messages, when it had `subscribers`.
-    Stopped {
+    /// A publisher is about to stop its stream, after `count` messages.
+    Stopping {
         id: u64,
         how: Stop,
         count: u64,
+    },
+    /// It has, and had `subscribers` until then.
+    Stopped {
+        id: u64,
         subscribers: usize,
         is_flushed: bool,
     },

@@ -91,7 +91,10 @@ impl Reading {
         let is_whole = accounted <= sent && first_wanted(accounted, self.is_narrow) >= sent;
         let is_closed = stream.stop == Some(Stop::Close);
         match self.state {
-            State::Ended if !is_closed => Err("ended, though nobody closed it".into()),
+            State::Ended if !is_closed => Err(format!(
+                "ended, though nobody closed it: it was stopped by {:?} after {sent}",
+                stream.stop
+            )),
             State::Ended if !is_whole => Err(format!(
                 "delivered plus lost is {accounted}, but {sent} were sent"
             )),

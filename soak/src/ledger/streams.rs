@@ -174,19 +174,18 @@ impl Ledger for Streams {
             ) => return self.enter_reading(part, *id, report),
             (Role::Bridge, Report::Departure) => self.cut_off_bridged(),
             (_, Report::Run { id, numbers, .. }) => _ = self.announce(*id, numbers.end),
+            (_, &Report::Stopping { id, how, count }) => self.announce(id, count).stop = Some(how),
             (
                 _,
                 &Report::Stopped {
                     id,
-                    how,
-                    count,
                     subscribers,
                     is_flushed,
                 },
             ) => {
                 let had_everyone = subscribers == self.full_audience;
-                let stream = self.announce(id, count);
-                (stream.stop, stream.is_over) = (Some(how), true);
+                let stream = self.stream(id);
+                stream.is_over = true;
                 (stream.is_flushed, stream.had_everyone) = (is_flushed, had_everyone);
             }
             (_, Report::Subscribers(count)) => self.audience = *count,

@@ -48,6 +48,14 @@ fn publish_stream(task: &Task, node: Node, pace: &mut Pace) -> Result<()> {
     let count = send_stream(task, &node, &mut publishers, pace, len)?;
     let subscribers = publishers[0].subscribers();
     clerk::report(Report::Subscribers(subscribers));
+    let overcount = match how {
+        Stop::Close => Sabotage::Truncate,
+        Stop::Abort | Stop::Drop => Sabotage::Discard,
+    };
+    let count = count + u64::from(task.sabotage == Some(overcount));
+    clerk::report(Report::Stopping { id, how, count });
+    // Or a kill could leave an end that nobody has owned up to.
+    clerk::flush();
     let stopped = match how {
         Stop::Drop if task.sabotage != Some(Sabotage::End) => Ok(()),
         Stop::Abort => node.abort(),
@@ -57,14 +65,8 @@ fn publish_stream(task: &Task, node: Node, pace: &mut Pace) -> Result<()> {
     if let Err(cause) = &stopped {
         clerk::report(Report::Note(cause.to_string()));
     }
-    let overcount = match how {
-        Stop::Close => Sabotage::Truncate,
-        Stop::Abort | Stop::Drop => Sabotage::Discard,
-    };
     clerk::report(Report::Stopped {
         id,
-        how,
-        count: count + u64::from(task.sabotage == Some(overcount)),
         subscribers,
         is_flushed: stopped.is_ok(),
     });
