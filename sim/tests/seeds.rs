@@ -3,11 +3,13 @@
 use verbus_proto::repair::MICROSECOND;
 use verbus_sim::group::{self, Setup};
 use verbus_sim::network::Weather;
+use verbus_sim::session::{self, Fault};
 use verbus_sim::{connected, link, run_seeds};
 
 #[test]
 fn a_seed_always_gives_the_same_run() {
     assert_eq!(link::run(1), link::run(1));
+    assert_eq!(session::run(1), session::run(1));
     assert_eq!(
         group::run(Setup::stormy(1, 5)),
         group::run(Setup::stormy(1, 5))
@@ -131,4 +133,21 @@ fn connections_that_share_receives_never_lack_one_and_drain() {
         outcome.delivered > 100_000 && outcome.breaks > 10,
         "{outcome:?}"
     );
+}
+
+#[test]
+fn subscribers_get_what_they_are_owed_through_every_fault() {
+    let outcome = run_seeds(0..400, session::run);
+    assert!(
+        outcome.breaks > 1000 && outcome.lost > 1000 && outcome.delivered > outcome.lost,
+        "{outcome:?}"
+    );
+}
+
+#[test]
+fn the_oracle_catches_each_fault_that_is_put_in() {
+    for fault in Fault::ALL {
+        let run = |seed| std::panic::catch_unwind(|| session::run_with(seed, Some(fault)));
+        assert!((0..400).any(|seed| run(seed).is_err()), "{fault:?}");
+    }
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 use verbus_proto::inbound::Delivery;
 use verbus_proto::memory;
-use verbus_proto::stream::{self as proto, Origin, Refusal};
+use verbus_proto::stream::{self as proto, BLOCKED_AFTER, Consumer, Origin, Refusal};
 use verbus_proto::topic::{TOPICS_MAX, Topic, check_topic};
 
 use crate::address::Wait;
@@ -21,6 +21,9 @@ use crate::subscriber::Subscriber;
 
 /// A poll cannot be stopped, so what it brings after a refusal is copied. This bounds that.
 const ITEMS_PER_POLL: usize = 16;
+
+/// Polls in one call while blocked. One that delivers nothing may have passed over repeats.
+const POLLS_AHEAD: usize = 1024;
 
 /// With this many topics it lets all go, so that those no longer in use are reclaimed.
 const TOPICS_HELD_MAX: usize = TOPICS_MAX / 2;
@@ -39,6 +42,8 @@ struct State {
     queue: VecDeque<(Origin, Queued)>,
     joins: u64,
     is_refused: bool,
+    /// When the first of `queue` was found to have no room.
+    blocked_since: Option<Instant>,
 }
 
 /// Sends streams that are not its node's own. It packs what it is given until [`Relay::flush`].
@@ -59,6 +64,7 @@ impl Relay {
             queue: VecDeque::new(),
             joins: 0,
             is_refused: false,
+            blocked_since: None,
         };
         stream.batch(true);
         let relay = Self {
@@ -169,8 +175,13 @@ impl Relay {
         limit: usize,
         mut observe: impl FnMut(&Origin, Delivery<'_>),
     ) -> Result<usize, SendError> {
-        self.send_queued()?;
-        let (scope, mut count, mut is_clear) = (subscriber.set_relayed(true), 0, true);
+        let mark = self.state.borrow().notices.mark();
+        if let Err(cause) = self.send_queued() {
+            self.read_ahead(subscriber, mark, &mut observe);
+            return Err(cause);
+        }
+        let scope = subscriber.set_consumer(Consumer::Relay(mark));
+        let (mut count, mut is_clear) = (0, true);
         while is_clear && count < limit {
             let wanted = ITEMS_PER_POLL.min(limit - count);
             let polled = subscriber.poll(wanted, |origin, item| {
@@ -183,8 +194,30 @@ impl Relay {
             count += polled;
             is_clear &= polled == wanted;
         }
-        subscriber.set_relayed(false);
+        subscriber.set_consumer(Consumer::Application);
         Ok(count)
+    }
+
+    /// See [`Consumer::BlockedRelay`].
+    #[cold]
+    fn read_ahead(
+        &self,
+        subscriber: &mut Subscriber,
+        mark: u128,
+        observe: &mut dyn FnMut(&Origin, Delivery<'_>),
+    ) {
+        let since = *(self.state.borrow_mut().blocked_since).get_or_insert_with(Instant::now);
+        if since.elapsed() < Duration::from_nanos(BLOCKED_AFTER) {
+            return;
+        }
+        let scope = subscriber.set_consumer(Consumer::BlockedRelay(mark));
+        for _ in 0..POLLS_AHEAD {
+            subscriber.poll(ITEMS_PER_POLL, |origin, item| {
+                self.queue(origin.filtered(scope), &item);
+                observe(origin, item);
+            });
+        }
+        subscriber.set_consumer(Consumer::Application);
     }
 
     #[cold]
@@ -232,6 +265,7 @@ impl Relay {
                 self.state.borrow_mut().queue.push_front((origin, queued));
                 return sent;
             }
+            self.state.borrow_mut().blocked_since = None;
         }
     }
 

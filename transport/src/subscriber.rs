@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 pub use verbus_proto::inbound::Delivery;
 pub use verbus_proto::stream::Origin;
-use verbus_proto::stream::{Arrival, Source, Subscription, Waiting, distance};
+use verbus_proto::stream::{Arrival, Consumer, Source, Subscription, Waiting, distance};
 use verbus_proto::topic::Filter;
 
 use crate::counters::{Counter, Row};
@@ -144,10 +144,13 @@ impl Subscriber {
         on_either!(&mut self.inlet, it => it.poll(limit, &mut deliver))
     }
 
-    /// Has polls deliver what only a relay needs too, or not. Returns the scope of its patterns.
-    pub(crate) fn set_relayed(&mut self, is_relayed: bool) -> u64 {
+    /// Says who the next polls are for. Returns the scope of its patterns.
+    pub(crate) fn set_consumer(&mut self, consumer: Consumer) -> u64 {
+        if let (Inlet::Net(it), Consumer::BlockedRelay(_)) = (&mut self.inlet, consumer) {
+            it.direct_during = None;
+        }
         on_either!(&mut self.inlet, it => {
-            it.merged.subscription.set_relayed(is_relayed);
+            it.merged.subscription.set_consumer(consumer);
             it.merged.filter.scope()
         })
     }

@@ -225,6 +225,16 @@ impl Memory {
     /// Keeps `reader`'s words in the file from [`Memory::seat_reader`].
     pub fn map_cursor(&self, reader: usize, file: &OwnedFd) -> io::Result<()> {
         check_sealed(file, SLOT_LEN)?;
+        self.map_slot(reader, file, 0)
+    }
+
+    /// Lets go of a departed reader's cursor file. `control` is the ring's control file.
+    pub fn unseat_reader(&self, reader: usize, control: &OwnedFd) -> io::Result<()> {
+        check_sealed(control, Control::LEN)?;
+        self.map_slot(reader, control, Control::Cursor(reader).offset() as u64)
+    }
+
+    fn map_slot(&self, reader: usize, file: &OwnedFd, offset: u64) -> io::Result<()> {
         let slot = self.mappings[1].range(Control::Cursor(reader).offset(), SLOT_LEN);
         let (access, flags) = (
             ProtFlags::READ | ProtFlags::WRITE,
@@ -232,7 +242,7 @@ impl Memory {
         );
         // SAFETY: it replaces pages of our own mapping in one step. They hold only atomics.
         Ok(fork::postponed(|| unsafe {
-            mm::mmap(slot.cast(), SLOT_LEN, access, flags, file, 0)?;
+            mm::mmap(slot.cast(), SLOT_LEN, access, flags, file, offset)?;
             mm::madvise(slot.cast(), SLOT_LEN, mm::Advice::LinuxDontFork)
         })?)
     }

@@ -41,8 +41,6 @@ struct Track {
     next: u64,
     /// It is held, in the hope that another brings what it lacks before this number.
     lacks_until: Option<u64>,
-    /// False if it only echoes a copy that has broken.
-    is_live: bool,
 }
 
 /// Every message of this scope from `first` up to `next` has been delivered or reported.
@@ -58,9 +56,8 @@ struct Stream {
     tracks: Vec<Track>,
     ranges: Vec<Range>,
     gaps: VecDeque<(u64, u64)>,
-    /// The copies that have ended, and the last that broke.
+    /// The copies that have ended.
     ends: Vec<Origin>,
-    broken: Option<Origin>,
     is_open: bool,
     /// What the application was last told, unless it is open.
     finish: Option<Finish>,
@@ -96,7 +93,7 @@ impl Stream {
     /// Whether another source may yet bring what `source` lacks before `to`.
     fn may_be_supplied(&self, source: u64, origin: Origin, to: u64) -> bool {
         self.tracks.iter().any(|other| {
-            (other.source != source && other.is_live)
+            other.source != source
                 && (other.origin.covers(origin.scope) && !other.origin.derives_from(origin))
                 && is_before(other.lacks_until.unwrap_or(other.next), to)
         })
@@ -131,8 +128,8 @@ type Items = VecDeque<(Origin, Delivery<'static>)>;
 pub(super) struct Merge {
     /// What the application has yet to be given, before any further message.
     pub items: Items,
-    /// Whether that includes openings and withdrawals, for a relay.
-    pub is_relayed: bool,
+    /// That of the relay that they are for, which needs openings and withdrawals too.
+    pub mark: Option<u128>,
     /// How many of the sources are relays.
     pub relays: usize,
     pub open: usize,
@@ -162,9 +159,10 @@ impl Merge {
         let Some(stream) = self.streams.get_mut(&origin.stream) else {
             return false;
         };
-        if let Some(track) = stream.track(source, origin.scope) {
-            track.next = next;
-        }
+        let Some(track) = stream.track(source, origin.scope) else {
+            return false;
+        };
+        track.next = next;
         let range = stream.range(origin, next);
         range.next = later(range.next, next);
         let is_ahead = |range: &Range| is_before(next, range.next);
@@ -172,9 +170,16 @@ impl Merge {
             && !stream.ranges.iter().any(is_ahead)
     }
 
+    /// Whether this copy is our own relay's, come round a loop.
+    fn is_echo(&self, copy: Origin) -> bool {
+        self.mark.is_some_and(|mark| copy.path & mark == mark)
+            && self.streams.contains_key(&copy.stream)
+    }
+
     /// Takes a message, and returns whether it is the first copy.
     pub fn message(&mut self, source: u64, origin: Origin, sequence: u64, topic: &str) -> bool {
-        let Some(stream) = self.streams.get_mut(&origin.stream) else {
+        let is_echo = self.is_echo(origin);
+        let Some(stream) = self.streams.get_mut(&origin.stream).filter(|_| !is_echo) else {
             return false;
         };
         let has_topic = |scope| self.topics.contains(&digest(scope, topic.as_bytes()));
@@ -184,11 +189,8 @@ impl Merge {
             is_past && scope == origin.scope || is_inside && (scope == 0 || has_topic(scope))
         });
         if !is_repeat {
-            if let Some(track) = stream.track(source, origin.scope) {
-                track.is_live = true;
-            }
             if !stream.is_open {
-                self.reopen(origin, None);
+                self.reopen(origin.stream);
             }
             if origin.scope != 0 {
                 if self.topics.len() >= TOPICS_MAX {
@@ -201,18 +203,26 @@ impl Merge {
         !is_repeat
     }
 
-    /// Opens the stream unless this copy has ended, and tells a relay where if that is known.
-    fn reopen(&mut self, origin: Origin, first: Option<u64>) {
-        let stream = self.streams.entry(origin.stream).or_default();
-        if stream.has_ended(origin) {
-            return;
-        }
+    fn reopen(&mut self, id: u64) {
+        let stream = self.streams.entry(id).or_default();
         if !std::mem::replace(&mut stream.is_open, true) {
             self.open += 1;
             self.interrupted -= usize::from(stream.finish.take() == Some(Finish::Interrupted));
         }
-        let opened = first.filter(|_| self.is_relayed);
-        (self.items).extend(opened.map(|first| (origin, Delivery::Opened { first })));
+    }
+
+    /// Tells a relay by which way each scope of an open stream comes. Its oldest track counts.
+    fn advertise(&mut self, id: u64) {
+        let stream = self.streams.entry(id).or_default();
+        for (index, Track { origin, .. }) in stream.tracks.iter().enumerate() {
+            let is_same = |other: Origin| other.scope == origin.scope;
+            if (self.mark.is_some() && stream.is_open && !stream.has_ended(*origin))
+                && !stream.tracks[..index].iter().any(|it| is_same(it.origin))
+                && let Some(range) = stream.ranges.iter().find(|it| is_same(it.origin))
+            {
+                (self.items).push_back((*origin, Delivery::Opened { first: range.next }));
+            }
+        }
     }
 
     /// Takes a step of `source`, and returns whether it has. It has not if the loss may yet be made
@@ -224,12 +234,23 @@ impl Merge {
         may_wait: impl FnOnce(u64) -> bool,
         now: impl FnOnce() -> Nanos,
     ) -> bool {
-        let (origin, to) = (step.origin, step.to);
+        let (origin, to, is_echo) = (step.origin, step.to, self.is_echo(step.origin));
         let stream = self.streams.entry(origin.stream).or_default();
         match stream.track(source, origin.scope) {
-            Some(track) if track.lacks_until.is_some() => {}
-            Some(_) => _ = self.advance(source, origin, step.from),
+            None if is_echo => return true,
             None => self.join(source, step),
+            Some(&mut Track { origin, .. }) if is_echo => {
+                self.leave(source, origin, Finish::Interrupted, now);
+                return true;
+            }
+            Some(track) if track.lacks_until.is_some() => {}
+            Some(track) => {
+                let has_moved = std::mem::replace(&mut track.origin, origin) != origin;
+                self.advance(source, origin, step.from);
+                if has_moved {
+                    self.advertise(origin.stream);
+                }
+            }
         }
         let stream = self.streams.entry(origin.stream).or_default();
         let first = stream.range(origin, to).next;
@@ -241,12 +262,20 @@ impl Merge {
         if is_held {
             return false;
         }
-        stream.lose(origin, first, to, &mut self.items);
+        self.lose(origin, first, to);
         self.advance(source, origin, to);
         if let Some(finish) = step.finish {
             self.leave(source, origin, finish, now);
         }
         true
+    }
+
+    fn lose(&mut self, origin: Origin, first: u64, end: u64) {
+        let (stream, count) = (self.streams.entry(origin.stream), self.items.len());
+        (stream.or_default()).lose(origin, first, end, &mut self.items);
+        if self.items.len() > count {
+            self.reopen(origin.stream);
+        }
     }
 
     /// Whether a step that was held when the stream had `reached` some number still would be.
@@ -261,13 +290,7 @@ impl Merge {
     fn join(&mut self, source: u64, step: &Step) {
         let (origin, next) = (step.origin, step.from);
         let stream = self.streams.entry(origin.stream).or_default();
-        let is_live = !stream.broken.is_some_and(|it| origin.derives_from(it));
-        let is_echo = |other: &Track| origin.derives_from(other.origin);
-        let scopes = stream.ranges.len();
-        let Range {
-            first, next: end, ..
-        } = *stream.range(origin, next);
-        let is_new_scope = stream.ranges.len() > scopes && !stream.tracks.iter().any(is_echo);
+        let first = stream.range(origin, next).first;
         stream.sources += 1;
         stream.tracks.reserve_exact(1);
         stream.tracks.push(Track {
@@ -275,16 +298,16 @@ impl Merge {
             origin,
             next,
             lacks_until: None,
-            is_live,
         });
-        if is_live && (!stream.is_open || is_new_scope) {
-            self.reopen(origin, Some(end));
+        if !stream.has_ended(origin) {
+            self.reopen(origin.stream);
+            self.advertise(origin.stream);
         }
         // Later messages have been delivered, so these no longer can be.
         let is_empty = step.finish.is_some() && step.from == step.to;
         if step.is_owed && !is_empty && is_before(next, first) {
+            self.lose(origin, next, first);
             let stream = self.streams.entry(origin.stream).or_default();
-            stream.lose(origin, next, first, &mut self.items);
             stream.range(origin, next).first = next;
         }
     }
@@ -292,36 +315,34 @@ impl Merge {
     fn leave(&mut self, source: u64, origin: Origin, finish: Finish, now: impl FnOnce() -> Nanos) {
         let id = origin.stream;
         let stream = self.streams.entry(id).or_default();
-        let was_live = (stream.track(source, origin.scope)).is_some_and(|track| track.is_live);
         (stream.tracks).retain(|it| it.source != source || it.origin.scope != origin.scope);
-        for echo in (stream.tracks.iter_mut()).filter(|it| it.origin.derives_from(origin)) {
-            echo.is_live = false;
-        }
         if finish != Finish::Interrupted && !stream.has_ended(origin) {
             stream.ends.reserve_exact(1);
             stream.ends.push(origin);
-        } else if finish == Finish::Interrupted && was_live {
-            stream.broken = Some(origin);
         }
         if stream.tracks.is_empty() {
             self.idle.push_back(id);
         }
-        let live = || stream.tracks.iter().filter(|track| track.is_live);
-        let is_supplied =
-            stream.has_ended(origin) || live().any(|it| it.origin.covers(origin.scope));
-        if !stream.ranges.iter().all(|it| stream.has_ended(it.origin)) {
-            if live().all(|track| stream.has_ended(track.origin)) {
-                self.finish(id, Finish::Interrupted);
-            } else if was_live && !is_supplied {
-                // Its topics have broken off, while those of other scopes go on.
-                self.items.push_back((origin, Delivery::Interrupted));
-            }
-        } else if finish != Finish::Interrupted {
+        let tracks = || stream.tracks.iter().map(|track| track.origin);
+        if stream.ranges.iter().all(|it| stream.has_ended(it.origin)) {
+            let finish = match finish {
+                Finish::Interrupted => Finish::Ended,
+                other => other,
+            };
             // A relay with other patterns may be about to speak of the stream.
             match stream.has_ended(Origin::of(id)) || stream.sources >= self.relays {
                 true => self.finish(id, finish),
                 false => self.ends.push_back((now() + HOLD_MAX, id, finish)),
             }
+        } else if tracks().all(|it| stream.has_ended(it)) {
+            self.finish(id, Finish::Interrupted);
+        } else {
+            let is_supplied = |it: Origin| it.covers(origin.scope) || origin.derives_from(it);
+            if !stream.has_ended(origin) && !tracks().any(is_supplied) {
+                // Its topics have broken off, while those of other scopes go on.
+                self.items.push_back((origin, Delivery::Interrupted));
+            }
+            self.advertise(id);
         }
         if self.idle.len() > STREAMS_REMEMBERED {
             self.forget_oldest();
@@ -342,7 +363,7 @@ impl Merge {
         let item = match finish {
             Finish::Ended => Some(Delivery::End),
             Finish::Interrupted => Some(Delivery::Interrupted),
-            Finish::Withdrawn => self.is_relayed.then_some(Delivery::Withdrawn),
+            Finish::Withdrawn => self.mark.map(|_| Delivery::Withdrawn),
         };
         self.items.extend(item.map(|item| (Origin::of(id), item)));
     }

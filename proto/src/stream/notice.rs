@@ -11,7 +11,7 @@ use crate::record::Malformed;
 /// The longest notice, whatever the limit on messages.
 pub const NOTICE_LEN_MAX: usize = 1 << 20;
 
-pub(super) const ENTRY_LEN: usize = 56;
+pub(super) const ENTRY_LEN: usize = 64;
 
 /// A stream, and the way that it has come.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -20,8 +20,8 @@ pub struct Origin {
     pub stream: u64,
     /// A hash of the patterns that have filtered it on the way, or 0 if none has.
     pub scope: u64,
-    /// A few bits for each relay that it has passed.
-    pub path: u64,
+    /// The [mark](super::Relay::mark) of each relay that it has passed.
+    pub path: u128,
 }
 
 impl Origin {
@@ -95,12 +95,15 @@ impl Entry {
             path,
         } = self.origin;
         let finish = self.finish.map_or(0, |finish| finish as u64 + 1);
-        let words = [stream, scope, path, self.first, self.next, self.at, finish];
+        let (low, high) = (path as u64, (path >> 64) as u64);
+        let words = [
+            stream, scope, low, high, self.first, self.next, self.at, finish,
+        ];
         out.extend_from_slice(words.map(u64::to_le_bytes).as_flattened());
     }
 
     fn read(bytes: &mut &[u8]) -> Result<Self, Malformed> {
-        let [stream, scope, path, first, next, at, finish] = take_words(bytes)?;
+        let [stream, scope, low, high, first, next, at, finish] = take_words(bytes)?;
         let finishes = [Finish::Ended, Finish::Interrupted, Finish::Withdrawn];
         let finish = match finish.checked_sub(1) {
             Some(index) => Some(*finishes.get(index as usize).ok_or(BAD)?),
@@ -109,7 +112,7 @@ impl Entry {
         let origin = Origin {
             stream: Some(stream).filter(|id| *id != 0).ok_or(BAD)?,
             scope,
-            path,
+            path: u128::from(high) << 64 | u128::from(low),
         };
         Ok(Self {
             origin,

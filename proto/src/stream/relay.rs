@@ -8,7 +8,7 @@ use crate::inbound::Delivery;
 use crate::repair::{MILLISECOND, Nanos};
 
 /// The most streams that are open in one relay.
-pub const RELAYED_MAX: usize = 16_384;
+pub const RELAYED_MAX: usize = 16_000;
 
 /// A summary lists this many finished streams. Of older ones it gives only the messages' total.
 const FINISHED_LISTED: usize = 64;
@@ -35,8 +35,8 @@ pub enum Refusal {
 /// returns false for want of room.
 #[derive(Debug)]
 pub struct Relay {
-    /// Our bits of a path.
-    mark: u64,
+    id: u64,
+    mark: u128,
     table: Table,
     finished: VecDeque<Entry>,
     finished_len: u64,
@@ -54,11 +54,12 @@ impl Relay {
     /// Starts the session with this id.
     pub fn new(id: u64) -> Self {
         let mut rng = fastrand::Rng::with_seed(id);
-        let mut mark = 0u64;
-        while mark.count_ones() < 8 {
-            mark |= 1 << rng.u8(..64);
+        let mut mark = 0u128;
+        while mark.count_ones() < 16 {
+            mark |= 1 << rng.u8(..128);
         }
         Self {
+            id,
             mark,
             table: Table::default(),
             finished: VecDeque::new(),
@@ -70,6 +71,11 @@ impl Relay {
             summary_at: None,
             notice: Vec::new(),
         }
+    }
+
+    /// Its bits of a path, by which it knows a copy that has come round a loop.
+    pub fn mark(&self) -> u128 {
+        self.mark
     }
 
     /// Has a summary sent before anything else, for a subscriber that has just joined.
@@ -118,14 +124,25 @@ impl Relay {
         match item.without_message() {
             // Numbers wrap, so a longer jump would read as a step back.
             Delivery::Gap { first, count } => self.gap(origin, first, count.min(1 << 62), send),
-            Delivery::Opened { first } => match self.seek(origin, first, send) {
-                // It is open already.
-                Err(Refusal::OutOfOrder) => Ok(()),
-                outcome => outcome,
-            },
+            Delivery::Opened { first } => self.open(origin, first, send),
             Delivery::End => self.finish(origin, Finish::Ended, send),
             Delivery::Withdrawn => self.finish(origin, Finish::Withdrawn, send),
             _ => self.finish(origin, Finish::Interrupted, send),
+        }
+    }
+
+    /// Opens a stream, or says that it now comes by another path.
+    fn open(
+        &mut self,
+        origin: Origin,
+        first: u64,
+        send: &mut impl FnMut(&[u8]) -> bool,
+    ) -> Result<(), Refusal> {
+        let origin = self.opening(origin, first).origin;
+        match self.table.all().get(&(origin.stream, origin.scope)) {
+            Some(entry) if entry.origin == origin => Ok(()),
+            Some(&entry) => self.update(Entry { origin, ..entry }, 0, send),
+            None => self.move_to(origin, first, 0, send),
         }
     }
 
@@ -140,7 +157,7 @@ impl Relay {
         match open.filter(|entry| is_before(first, entry.next)) {
             // Older than what has been passed on. It keeps its count, and loses its place.
             Some(_) => {
-                let alone = Origin::of(super::digest(self.mark, &self.number.to_le_bytes()));
+                let alone = Origin::of(super::digest(self.id, &self.number.to_le_bytes()));
                 let entry = Entry {
                     next: count,
                     finish: Some(Finish::Withdrawn),

@@ -10,7 +10,7 @@ use super::notice::Origin;
 use super::session::Session;
 use crate::inbound::{Bindings, Delivery, Inbound};
 use crate::record::{Malformed, Record};
-use crate::repair::Nanos;
+use crate::repair::{MILLISECOND, Nanos};
 use crate::topic::{Filter, Topic};
 
 /// Bounds a poll of a source that has much to read and nothing wanted.
@@ -89,6 +89,8 @@ struct Reading<S> {
     has_ended: bool,
     /// It goes once its steps are taken.
     closing: Option<Option<Malformed>>,
+    /// About the bytes that a blocked relay keeps of it.
+    read_ahead: usize,
 }
 
 impl<S> Reading<S> {
@@ -110,9 +112,26 @@ impl<S> Reading<S> {
         let session = (self.session).get_or_insert_with(|| Session::new(self.about, 0));
         session.place_at(self.inbound.next);
         session.close(has_ended);
-        self.is_fast = false;
     }
 }
+
+/// Who takes a subscription's items.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Consumer {
+    /// Any program.
+    Application,
+    /// The relay with this [mark](super::Relay::mark). It also gets [`Delivery::Opened`] and
+    /// [`Delivery::Withdrawn`], and nothing that it has sent itself.
+    Relay(u128),
+    /// The same, when it has had no room for [`BLOCKED_AFTER`]. Relays in a loop may be waiting for
+    /// each other, so it reads on from relays alone, up to [`READ_AHEAD_MAX`] from each.
+    BlockedRelay(u128),
+}
+
+/// See [`Consumer::BlockedRelay`].
+pub const BLOCKED_AFTER: Nanos = 50 * MILLISECOND;
+/// See [`Consumer::BlockedRelay`].
+pub const READ_AHEAD_MAX: usize = 64 << 20;
 
 /// A subscriber's view of all its sources.
 pub struct Subscription<S> {
@@ -121,6 +140,7 @@ pub struct Subscription<S> {
     turn: usize,
     /// Whether items or timers may be waiting in `merge`.
     has_chores: bool,
+    is_blocked: bool,
     merge: Merge,
     /// Newest first.
     parked: VecDeque<Session>,
@@ -145,6 +165,7 @@ impl<S: Source> Subscription<S> {
             readings: Vec::new(),
             turn: 0,
             has_chores: false,
+            is_blocked: false,
             merge: Merge::default(),
             parked: VecDeque::new(),
             keys: 0,
@@ -154,9 +175,17 @@ impl<S: Source> Subscription<S> {
         }
     }
 
-    /// Whether polls also deliver [`Delivery::Opened`] and [`Delivery::Withdrawn`].
-    pub fn set_relayed(&mut self, is_relayed: bool) {
-        self.merge.is_relayed = is_relayed;
+    /// Says who the next polls are for.
+    pub fn set_consumer(&mut self, consumer: Consumer) {
+        (self.merge.mark, self.is_blocked) = match consumer {
+            Consumer::Application => (None, false),
+            Consumer::Relay(mark) => {
+                self.readings.iter_mut().for_each(|it| it.read_ahead = 0);
+                (Some(mark), false)
+            }
+            Consumer::BlockedRelay(mark) => (Some(mark), true),
+        };
+        self.has_chores |= self.is_blocked;
     }
 
     /// Whether to [`add`](Self::add) now. Sources whose publishers have gone are first read to
@@ -182,6 +211,7 @@ impl<S: Source> Subscription<S> {
             hold: None,
             has_ended: false,
             closing: None,
+            read_ahead: 0,
         });
     }
 
@@ -235,6 +265,9 @@ impl<S: Source> Subscription<S> {
         let (mut left, deliver) = (limit, &mut deliver);
         if self.has_chores {
             left -= self.do_chores(limit, deliver);
+            if self.is_blocked {
+                return limit - self.read_ahead(left, deliver);
+            }
         }
         for _ in 0..self.readings.len() {
             self.turn = if self.turn + 1 < self.readings.len() {
@@ -275,6 +308,36 @@ impl<S: Source> Subscription<S> {
             }
         }
         limit - left
+    }
+
+    /// Returns what is left of `left`.
+    #[cold]
+    fn read_ahead(
+        &mut self,
+        mut left: usize,
+        deliver: &mut dyn FnMut(&Origin, Delivery<'_>),
+    ) -> usize {
+        for index in (0..self.readings.len()).rev() {
+            let reading = &self.readings[index];
+            let (key, mut len, mut steps) = (reading.key, reading.read_ahead, 0);
+            if !reading.about.is_relay || len >= READ_AHEAD_MAX {
+                continue;
+            }
+            let mut count = |origin: &Origin, item: Delivery<'_>| {
+                len += 256;
+                if let Delivery::Message { bytes, .. } = item {
+                    len += bytes.len();
+                }
+                deliver(origin, item);
+            };
+            self.turn = index;
+            while self.take_turn(&mut left, &mut steps, &mut count) {}
+            if let Some(reading) = self.readings.get_mut(index).filter(|it| it.key == key) {
+                reading.read_ahead = len;
+            }
+        }
+        self.has_chores = true;
+        left
     }
 
     /// Takes one record by the slow path, and returns whether to go on with this source.
@@ -338,6 +401,7 @@ impl<S: Source> Subscription<S> {
         let Reading {
             source, inbound, ..
         } = reading;
+        let next = inbound.next;
         let taken = match source.read(&mut inbound.bindings) {
             Read::Record(_) | Read::TooLarge(..) if reading.has_ended => Ok(None),
             Read::Record(record) => inbound.take(record).map_err(Some),
@@ -405,7 +469,13 @@ impl<S: Source> Subscription<S> {
             (Ok(_), _) => Err(Some(Malformed("a record before its start"))),
             (Err(fault), _) => Err(fault),
         };
-        reading.is_fast = false;
+        if std::mem::take(&mut reading.is_fast) {
+            (self.merge).advance(
+                reading.key,
+                reading.origin,
+                next.wrapping_add(reading.offset),
+            );
+        }
         if let Err(fault) = outcome {
             if !reading.has_ended {
                 reading.close_session(false);

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use verbus_proto::inbound::Delivery;
 use verbus_proto::repair::Nanos;
-use verbus_proto::stream::{Origin, Refusal, Relay};
+use verbus_proto::stream::{BLOCKED_AFTER, Consumer, Origin, Refusal, Relay};
 
 use super::oracle::Account;
 use super::sender::Sender;
@@ -23,6 +23,7 @@ struct Bridge {
     queue: VecDeque<(Origin, Queued)>,
     joins: u64,
     forwarded: u64,
+    sent_at: Nanos,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -46,8 +47,7 @@ pub struct Host {
 impl Host {
     /// Subscribes to `from`, and bridges that to `to` if there is one.
     pub fn new(world: &mut World, from: usize, to: Option<usize>, pattern: &'static str) -> Self {
-        let mut subscriber = Subscriber::new(world, from, pattern);
-        subscriber.subscription.set_relayed(to.is_some());
+        let subscriber = Subscriber::new(world, from, pattern);
         let bridge = to.map(|to| {
             let sender = Sender::new(world, to, true);
             let session = sender.about.id;
@@ -58,6 +58,7 @@ impl Host {
                 queue: VecDeque::new(),
                 joins: 0,
                 forwarded: 0,
+                sent_at: world.now,
             }
         });
         Self {
@@ -114,10 +115,14 @@ impl Host {
     }
 
     fn poll(&mut self, world: &mut World) {
-        let is_clear = (self.bridge.as_mut()).is_none_or(|bridge| bridge.flush(world).is_ok());
-        if !is_clear || !self.subscriber.is_ready() {
+        let consumer = match &mut self.bridge {
+            Some(bridge) => bridge.consumer(world),
+            None => Some(Consumer::Application),
+        };
+        let Some(consumer) = consumer.filter(|_| self.subscriber.is_ready()) else {
             return;
-        }
+        };
+        self.subscriber.subscription.set_consumer(consumer);
         world.has_moved = true;
         let scope = self.subscriber.filter.scope() * u64::from(!world.has(Fault::SkipsCoverAll));
         let limit = world.rng.usize(1..50);
@@ -144,11 +149,21 @@ impl Host {
             subscription.is_done() || self.account.is_empty(),
             "every publisher has gone, and a subscriber still waits for an end"
         );
-        self.account.check(&world.oracle, &world.setup)
+        (self.account).check(&world.oracle, &world.setup, self.bridge.is_some())
     }
 }
 
 impl Bridge {
+    /// Sends what it can, and returns how it polls, if it does.
+    fn consumer(&mut self, world: &mut World) -> Option<Consumer> {
+        if self.flush(world).is_ok() {
+            self.sent_at = world.now;
+            return Some(Consumer::Relay(self.relay.mark()));
+        }
+        (world.now - self.sent_at >= BLOCKED_AFTER)
+            .then(|| Consumer::BlockedRelay(self.relay.mark()))
+    }
+
     fn flush(&mut self, world: &mut World) -> Result<(), Refusal> {
         let (now, session, fault) = (world.now, self.session, world.setup.fault);
         let sender = world.senders.get_mut(&session).expect("it lives with us");
@@ -166,7 +181,7 @@ impl Bridge {
                         let number = sender.log.head().sequence;
                         (sender.send(now, topic, bytes).then_some(())).ok_or(Refusal::NoRoom)?;
                         relay.sent(bytes.len());
-                        (world.oracle).note_sent(session, number, origin.stream, sequence);
+                        (world.oracle).note_sent(session, number, origin, sequence);
                         self.forwarded += 1;
                         Ok(())
                     })
@@ -182,6 +197,7 @@ impl Bridge {
             );
             outcome?;
             self.queue.pop_front();
+            self.sent_at = now;
         }
         (self.relay).poll(now, &mut |notice| sender.send(now, "", notice))
     }

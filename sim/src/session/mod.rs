@@ -141,7 +141,7 @@ impl World {
 
 /// Bridges, each from an address to another with a pattern.
 fn draw_bridges(rng: &mut Rng) -> &'static [(usize, usize, &'static str)] {
-    let all: [&[_]; 11] = [
+    let all: [&[_]; 12] = [
         &[],
         &[],
         &[(0, 1, ">")],
@@ -153,6 +153,7 @@ fn draw_bridges(rng: &mut Rng) -> &'static [(usize, usize, &'static str)] {
         &[(0, 1, ">"), (1, 2, "a.*")],
         &[(0, 1, ">"), (1, 0, ">")],
         &[(0, 1, "a.*"), (1, 2, "*.x"), (2, 1, ">")],
+        &[(0, 1, ">"), (0, 2, ">"), (1, 2, ">"), (2, 1, ">")],
     ];
     all[rng.usize(..all.len())]
 }

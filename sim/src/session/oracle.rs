@@ -63,7 +63,7 @@ struct Session {
     address: usize,
     born: Nanos,
     /// Each message's number in the session, its stream, and its number there.
-    sent: Vec<(u64, u64, u64)>,
+    sent: Vec<(u64, Origin, u64)>,
     /// Whether it was closed with an end, once it has been closed.
     has_ended: Option<bool>,
     reaches: BTreeMap<u64, Reach>,
@@ -93,8 +93,8 @@ impl Oracle {
         self.scripts.insert(script.id, script);
     }
 
-    pub fn note_sent(&mut self, session: u64, number: u64, stream: u64, sequence: u64) {
-        self.session(session).sent.push((number, stream, sequence));
+    pub fn note_sent(&mut self, session: u64, number: u64, origin: Origin, sequence: u64) {
+        self.session(session).sent.push((number, origin, sequence));
     }
 
     pub fn note_close(&mut self, session: u64, has_ended: bool) {
@@ -152,8 +152,8 @@ impl Oracle {
 struct Heard {
     delivered: BTreeSet<u64>,
     gaps: Vec<Range<u64>>,
-    /// By scope, the number after its last message.
-    order: BTreeMap<u64, u64>,
+    /// By scope, from its first message to its last.
+    order: BTreeMap<u64, Range<u64>>,
     end: u64,
     /// Whether its last item was an end, if that was an end or a break.
     has_ended: Option<bool>,
@@ -242,8 +242,9 @@ impl Account {
                 );
                 assert!(self.filter.wants(name), "an unwanted message");
                 assert!(heard.delivered.insert(sequence), "a message came twice");
-                let next = heard.order.insert(origin.scope, sequence + 1);
-                assert!(next.is_none_or(|next| next <= sequence), "out of order");
+                let span = (heard.order.entry(origin.scope)).or_insert(sequence..sequence);
+                assert!(span.end <= sequence, "out of order");
+                span.end = sequence + 1;
                 (heard.end, heard.has_ended) = (heard.end.max(sequence + 1), None);
                 self.outcome.delivered += 1;
             }
@@ -274,7 +275,7 @@ impl Account {
     }
 
     /// Checks, once all is quiet, that it has had what it was owed.
-    pub fn check(self, oracle: &Oracle, setup: &Setup) -> Outcome {
+    pub fn check(self, oracle: &Oracle, setup: &Setup, is_bridge: bool) -> Outcome {
         let (mut missing, nothing) = (BTreeSet::new(), Heard::default());
         let heard_of = |stream| self.streams.get(&stream).unwrap_or(&nothing);
         let here = || (oracle.sessions.iter()).filter(|(_, it)| it.address == self.address);
@@ -295,13 +296,17 @@ impl Account {
             );
             // A latecomer to a relay starts at its next summary, which the join brings about.
             let is_own = oracle.scripts.contains_key(id);
-            let first_had = |stream| heard_of(stream).delivered.first().copied();
-            for (number, stream, sequence) in &session.sent {
-                let is_begun = is_own || first_had(*stream).is_some_and(|it| it < *sequence);
+            for (number, Origin { stream, scope, .. }, sequence) in &session.sent {
+                let span = heard_of(*stream).order.get(scope);
+                let is_begun = is_own || span.is_some_and(|it| it.start < *sequence);
                 let is_owed =
                     (reach.first == 0 || is_begun && *number >= reach.head) && *number < reach.end;
                 let is_wanted = self.wants(&oracle.scripts[stream], *sequence);
-                if is_owed && is_wanted && !heard_of(*stream).has(*sequence) {
+                // A bridge takes nothing from a copy that has passed it, even after a break.
+                let heard = heard_of(*stream);
+                let is_past_break = heard.has_ended == Some(false) && heard.end <= *sequence;
+                let may_be_echo = is_bridge && !is_own && is_past_break;
+                if is_owed && is_wanted && !heard.has(*sequence) && !may_be_echo {
                     missing.insert((*stream, *sequence));
                 }
             }

@@ -7,7 +7,7 @@ use verbus_proto::cursor::Cursor;
 use verbus_proto::log::Log;
 use verbus_proto::record::Kind;
 use verbus_proto::repair::Nanos;
-use verbus_proto::stream::{About, Absent, Control, Publication};
+use verbus_proto::stream::{About, Absent, Control, Origin, Publication};
 use verbus_proto::topic::{Bound, Filter, Topic, Topics};
 
 use super::link::Link;
@@ -173,7 +173,9 @@ impl Sender {
                 break;
             }
             let id = self.about.id;
-            world.oracle.note_sent(id, sequence, id, sequence);
+            world
+                .oracle
+                .note_sent(id, sequence, Origin::of(id), sequence);
         }
         self.log.head().sequence < script.count || self.close(world, script.is_closed)
     }

@@ -43,7 +43,7 @@ pub(crate) struct NetSubscriber {
     dial: usize,
     /// During this epoch of the network, the next frame is still in its link's queue. Set only
     /// while the subscription is direct, and its source has a [`Direct`](crate::fabric::Direct).
-    direct_during: Option<u64>,
+    pub direct_during: Option<u64>,
     lacks_driver: bool,
     short: Short,
 }

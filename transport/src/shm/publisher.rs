@@ -150,7 +150,7 @@ impl ShmPublisher {
             roster: Arc::clone(roster),
             seating: Arc::clone(&seating),
             memory,
-            files,
+            files: Arc::new(files),
         };
         let task = runtime.control.spawn(Hosting::open(
             site,
@@ -338,7 +338,7 @@ struct StreamHost {
     roster: Arc<Roster>,
     seating: Arc<Seating>,
     memory: Memory,
-    files: [OwnedFd; 2],
+    files: Arc<[OwnedFd; 2]>,
 }
 
 struct Seat {
@@ -347,6 +347,7 @@ struct Seat {
     presence: Presence,
     roster: Arc<Roster>,
     memory: Memory,
+    files: Arc<[OwnedFd; 2]>,
 }
 
 impl Drop for Seat {
@@ -361,6 +362,8 @@ impl Drop for Seat {
         self.roster.remove(key);
         self.seating
             .set(&mut lock(&self.seating.members), self.slot, None);
+        // If this fails, the slot's next reader replaces the page.
+        let _ = self.memory.unseat_reader(self.slot, &self.files[1]);
         self.roster.site.wakeup.wake();
     }
 }
@@ -425,6 +428,7 @@ impl Host for StreamHost {
             presence: Presence::new(&roster.site, &roster.name(), peer, row),
             roster: Arc::clone(roster),
             memory: self.memory.clone(),
+            files: Arc::clone(&self.files),
         })
     }
 

@@ -4,7 +4,7 @@ mod exchange;
 
 use std::time::Duration;
 
-use verbus::{Item, Pattern, Relay, Subscriber};
+use verbus::{Item, Pattern, Relay, SendError, Subscriber};
 
 use crate::flags::Common;
 use crate::notice::{Progress, notice};
@@ -126,7 +126,10 @@ impl Sink for Bridge<'_> {
     }
 
     fn flush(&mut self) -> Result<()> {
-        self.to.persist(&mut self.relay, Relay::flush)?;
+        // Waiting for room here, without reading, could hold up a loop of bridges for good.
+        if self.relay.flush() != Err(SendError::BackPressured) {
+            self.to.persist(&mut self.relay, Relay::flush)?;
+        }
         self.to.attend()
     }
 
