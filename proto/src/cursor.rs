@@ -6,6 +6,9 @@ use crate::record::{self, HEADER_LEN, Kind, Record, footprint};
 use crate::stream::is_before;
 use crate::topic::{Filter, Topic, Topics};
 
+/// Wanted messages may be on their way when a link breaks, and the peer is before the first.
+const QUIET_RUNS: usize = 16;
+
 /// Room for the skip and position records that may come before a message.
 const NUMBERING_LEN: usize = 3 * HEADER_LEN;
 
@@ -36,8 +39,9 @@ pub struct Cursor {
     interest: Vec<Interest>,
     /// Unwanted messages that the peer has not been told of.
     skipped: u64,
-    /// The latest run of unwanted messages: its first number, and the one after its last.
-    quiet: (u64, u64),
+    /// The latest runs of unwanted messages: each one's first number, and the one after its last.
+    quiet: [(u64, u64); QUIET_RUNS],
+    latest_quiet: usize,
     /// The next frame starts by giving the next message's number.
     must_number: bool,
     numbers_every_frame: bool,
@@ -61,7 +65,8 @@ impl Cursor {
             filter,
             interest: Vec::new(),
             skipped: 0,
-            quiet: (sequence, sequence),
+            quiet: [(sequence, sequence); QUIET_RUNS],
+            latest_quiet: 0,
             must_number: at.sequence != sequence,
             numbers_every_frame: false,
             sent: 0,
@@ -75,18 +80,16 @@ impl Cursor {
         let wanted = self.next_wanted(sequence);
         Self {
             skipped: wanted.wrapping_sub(sequence),
-            quiet: (sequence, wanted),
+            quiet: [(sequence, wanted); QUIET_RUNS],
             ..Self::new(log, wanted, filter)
         }
     }
 
     /// The first message from `sequence` on that the peer may want.
     pub fn next_wanted(&self, sequence: u64) -> u64 {
-        let (first, end) = self.quiet;
-        match !is_before(sequence, first) && is_before(sequence, end) {
-            true => end,
-            false => sequence,
-        }
+        let has_it = |run: &&(u64, u64)| !is_before(sequence, run.0) && is_before(sequence, run.1);
+        let ends = self.quiet.iter().filter(has_it).map(|run| run.1);
+        (ends.max_by_key(|end| end.wrapping_sub(sequence))).unwrap_or(sequence)
     }
 
     /// Starts every frame with a position record, for a network that may lose whole frames.
@@ -337,11 +340,11 @@ impl Cursor {
         self.skipped += u64::from(record.kind != Kind::PAD && !self.must_number);
         let before = self.at.sequence;
         self.at = step(self.at, record);
-        let is_same_run = self.quiet.1 == before;
-        self.quiet = (
-            if is_same_run { self.quiet.0 } else { before },
-            self.at.sequence,
-        );
+        if self.quiet[self.latest_quiet].1 != before {
+            self.latest_quiet = (self.latest_quiet + 1) % QUIET_RUNS;
+            self.quiet[self.latest_quiet].0 = before;
+        }
+        self.quiet[self.latest_quiet].1 = self.at.sequence;
     }
 
     #[inline]

@@ -97,6 +97,7 @@ fn a_waiting_stream_costs_no_cpu_and_is_woken(place: &Place) {
                 thread::sleep(MOMENT * 2);
                 source.send(1, 8);
             }
+            source.close();
         });
         run(async {
             let (mut feed, mut times) =

@@ -111,7 +111,7 @@ fn the_most_topics_work_and_one_more_is_refused(place: &Place) {
     // Its memory would disturb the tests that measure theirs.
     place.alone(|place, _| {
         let node = place.node("");
-        (0..1 << 20).for_each(|n: u32| drop(node.publisher(&n.to_string()).unwrap()));
+        let _all = Vec::from_iter((0..1 << 20).map(|n| node.publisher(&format!("{n}")).unwrap()));
         let cause = node.publisher("another").unwrap_err();
         assert_eq!(cause.kind(), ErrorKind::Exhausted);
         assert_says(&cause, &[&place.address, "1048576 topics", "second node"]);

@@ -13,7 +13,7 @@ conformance! {
     host: a_forgotten_loan_sends_nothing_and_ends_its_stream_as_interrupted,
         a_forgotten_batch_hides_nothing_from_a_close,
         a_loan_outlasts_its_node_and_its_readers,
-        a_publisher_in_a_thread_local_ends_its_stream_with_its_thread,
+        a_publisher_in_a_thread_local_delivers_as_its_thread_ends,
         handlers_that_panic_end_each_request_once;
     [Shm Tcp Ud]: a_borrowed_request_outlasts_its_client_and_a_reply_its_server;
     [Rc]: streams_on_separate_queues_of_one_thread_lose_nothing;
@@ -101,7 +101,10 @@ fn a_forgotten_batch_hides_nothing_from_a_close(place: &Place) {
     std::mem::forget(source.publisher.batch());
     source.send(3, 8);
     source.close();
-    assert_eq!(feed.read_stops(1), [Seen::Messages(0..3), Seen::End]);
+    assert_eq!(
+        feed.read_stops(1),
+        [Seen::Messages(0..3), Seen::Interrupted]
+    );
 }
 
 fn a_loan_outlasts_its_node_and_its_readers(place: &Place) {
@@ -118,11 +121,14 @@ fn a_loan_outlasts_its_node_and_its_readers(place: &Place) {
         loan.send();
         feed.read_to(1);
         drop(source.publisher);
-        assert_eq!(feed.read_stops(1), [Seen::Messages(0..1), Seen::End]);
+        assert_eq!(
+            feed.read_stops(1),
+            [Seen::Messages(0..1), Seen::Interrupted]
+        );
     }
 }
 
-fn a_publisher_in_a_thread_local_ends_its_stream_with_its_thread(place: &Place) {
+fn a_publisher_in_a_thread_local_delivers_as_its_thread_ends(place: &Place) {
     thread_local!(static KEPT: Cell<Option<Source>> = const { Cell::new(None) });
     let (mut feed, place) = (place.feed(""), place.clone());
     let thread = std::thread::spawn(move || {
@@ -133,7 +139,10 @@ fn a_publisher_in_a_thread_local_ends_its_stream_with_its_thread(place: &Place) 
         LENS.iter().for_each(|len| source.send(1, *len));
         KEPT.set(Some(source));
     });
-    assert_eq!(feed.read_stops(1), [Seen::Messages(0..3), Seen::End]);
+    assert_eq!(
+        feed.read_stops(1),
+        [Seen::Messages(0..3), Seen::Interrupted]
+    );
     thread.join().unwrap();
 }
 

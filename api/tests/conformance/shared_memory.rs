@@ -27,6 +27,7 @@ fn a_subscriber_merges_several_publishers_and_tells_them_apart(place: &Place) {
                 let mut source = place.source("ring=64KiB");
                 source.await_subscribers(1);
                 source.send(count, 40);
+                source.close();
                 source.publisher.stream()
             })
         });

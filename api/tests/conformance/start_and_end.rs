@@ -80,6 +80,7 @@ fn a_late_subscriber_starts_at_the_next_message(place: &Place) {
 fn wait_and_send_one(source: &mut Source) {
     source.await_subscribers(1);
     source.try_send(32).unwrap();
+    source.close();
 }
 
 /// Shares `runs` among a few addresses at once, since they are mostly waiting.
@@ -99,7 +100,6 @@ fn wait_send_one_and_close_loses_nothing(place: &Place) {
         for _ in 0..runs {
             let (mut source, mut feed) = (place.source("grace=0&ring=64KiB"), place.feed(""));
             wait_and_send_one(&mut source);
-            drop(source);
             assert_eq!(feed.read_stops(1), [Messages(0..1), End]);
         }
     });
@@ -126,6 +126,7 @@ fn what_was_accepted_is_delivered_after_the_publisher_has_exited(place: &Place) 
         let mut source = place.source("");
         source.await_subscribers(1);
         source.send(3000, 100);
+        source.close();
     };
     place.spawn(publish, "").finish();
     assert_eq!(feed.read_stops(1), [Messages(0..3000), End]);
@@ -200,25 +201,25 @@ fn streams_that_restart_at_once_are_delivered_one_after_another(place: &Place) {
         End,
     ];
     assert_eq!(feed.read_stops(counts.len()), expected);
+    feed.await_hang_up();
+    let restarts = [(); 3].map(|()| take_restart(&feed));
     for pair in streams.windows(2) {
-        assert_eq!(take_restart(&feed), pair);
+        assert!(restarts.iter().any(|it| it == pair), "{restarts:?}");
     }
     assert_eq!(feed.node.own_stats(Role::Subscriber).reconnects, 3);
 }
 
 fn a_publisher_that_is_away_still_delivers_and_admits(place: &Place) {
-    let (mut source, mut feed) = (place.source("grace=30s"), None);
-    source.send(400, 2000);
-    // This thread makes no call while another subscribes and reads.
-    std::thread::scope(|scope| {
-        scope.spawn(|| {
-            let mut away = place.feed("");
-            away.read_to(400);
-            feed = Some(away.heard.seen());
-        });
-    });
-    assert_eq!(feed.unwrap(), [Messages(0..400)]);
-    source.node.abort().unwrap();
+    let publish: Part = |place, _| {
+        let mut source = place.source("grace=60s");
+        source.send(400, 2000);
+        say("sent");
+        hold();
+    };
+    let _away = place.spawn(publish, "").expect("sent");
+    let mut feed = place.feed("");
+    feed.read_to(400);
+    assert_eq!(feed.heard.seen(), [Messages(0..400)]);
 }
 
 fn a_close_that_cannot_flush_says_so(place: &Place) {

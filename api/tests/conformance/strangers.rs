@@ -28,8 +28,9 @@ conformance! {
 
 /// Every greeting starts with its version, so this is all that a stranger's needs.
 const FUTURE_GREETING: [u8; 8] = [99, 0, 1, 0, 0, 0, 0, 0];
-const BOTH_VERSIONS: [&str; 2] = ["version 99", "version 1"];
+const BOTH_VERSIONS: [&str; 2] = ["version 99", "version 2"];
 
+pub const VERSION: u8 = 2;
 pub const STREAM: u16 = 0xffff;
 pub const LANE_0: u16 = 0;
 
@@ -53,7 +54,7 @@ fn dial(place: &Place, version: u8) -> TcpStream {
 
 pub fn dial_door(place: &Place, door: u16) -> TcpStream {
     let mut stream = connect(place);
-    stream.write_all(&preamble(1, door)).unwrap();
+    stream.write_all(&preamble(VERSION, door)).unwrap();
     stream
 }
 
@@ -109,7 +110,7 @@ fn assert_still_works(place: &Place, mut source: Source) {
 fn a_dialler_of_another_version_is_refused_with_both_versions(place: &Place) {
     let source = place.source("");
     assert_says(&last_words(dial(place, 99)), &BOTH_VERSIONS);
-    let mut stream = dial(place, 1);
+    let mut stream = dial(place, VERSION);
     stream.write_all(&greeting_record(FUTURE_GREETING)).unwrap();
     assert_says(&last_words(stream), &BOTH_VERSIONS);
     assert_still_works(place, source);
@@ -140,7 +141,7 @@ fn nonsense_on_the_port_disturbs_nobody(place: &Place) {
     let mut browser = connect(place);
     browser.write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
     let babblers = [0, 3, 16, 1000, 100_000].map(|len| {
-        let mut stream = dial(place, 1);
+        let mut stream = dial(place, VERSION);
         // The listener may hang up before it has all of it.
         let _ = stream.write_all(&payload(7, len));
         stream

@@ -14,6 +14,7 @@ conformance! {
     [Tcp Rc Xrc Ud Udp Group]:
         a_publisher_that_loses_power_is_missed_and_found_again,
         a_stream_goes_on_where_it_stopped_after_its_link_was_cut;
+    [Tcp Rc Xrc Ud]: a_reconnect_gives_a_quiet_topic_no_gap;
     [Tcp Rc Xrc Ud]: requests_end_once_when_their_link_is_cut;
     [Tcp Rc Xrc LossyUd Udp Group]: peers_that_are_quiet_or_busy_are_never_declared_dead;
 }
@@ -64,6 +65,30 @@ fn in_time<T>(notice: impl FnOnce() -> T) -> T {
     let naps = timer.join().unwrap();
     assert!(naps < 900, "it took {naps} naps of 10 ms");
     outcome
+}
+
+fn a_reconnect_gives_a_quiet_topic_no_gap(place: &Place) {
+    across_a_wire(place, |place| {
+        let mut source = place.source("liveness=3s&ring=64KiB");
+        let mut feed = Feed::on(place.node("liveness=3s"), "data");
+        let mut busy = source.node.publisher("busy").unwrap();
+        source.await_subscribers(1);
+        source.send(1, 8);
+        feed.read_to(1);
+        cut(place, || {
+            feed.read_stops(1);
+            source.await_departures(0);
+            // Many times what the publisher keeps.
+            (0..1000).for_each(|_| busy.send(&[0; 1000]).unwrap());
+        });
+        source.await_subscribers(1);
+        source.next += 1000;
+        source.send(1, 8);
+        source.close();
+        let expected = [Messages(0..1), Interrupted, Messages(1001..1002), End];
+        assert_eq!(feed.read_stops(2), expected);
+        assert_eq!(source.node.lost_subscribers(), []);
+    });
 }
 
 fn a_publisher_that_loses_power_is_missed_and_found_again(place: &Place) {

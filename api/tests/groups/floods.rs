@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use verbus_lab::namespaces::{in_private_network, lose, lost, sh};
 
-use crate::support::{GROUP, PATIENCE, Reader, Tally, await_event, node, publish, total};
+use crate::support::{
+    GROUP, PATIENCE, Reader, Tally, await_event, node, publish, publish_all, total,
+};
 
 const ADDRESS: &str = "239.1.1.1:7000";
 const DATA: u8 = 5;
@@ -15,7 +17,7 @@ const HEARTBEAT: u8 = 8;
 const FETCH: u8 = 9;
 
 fn packet(kind: u8, stream: u64, extra: u32, body: &[u64]) -> Vec<u8> {
-    let start = u64::from_le_bytes([b'v', b'b', 1, kind, 0x58, 0x1b, 0x00, 0xee]);
+    let start = u64::from_le_bytes([b'v', b'b', 2, kind, 0x58, 0x1b, 0x00, 0xee]);
     let header = [start, stream, 0, u64::from(extra) << 32];
     (header.iter().chain(body))
         .flat_map(|word| word.to_le_bytes())
@@ -83,7 +85,7 @@ fn a_lossy_subscriber_is_repaired_during_a_flood_of_requests_and_joins() {
         lose(5, "lo");
         let send = |socket: &UdpSocket, number: u64| {
             let packet = match number % 3 {
-                0 => packet(STATUS, stream, 0, &[number, first, first, 0, 0, 0, 0]),
+                0 => packet(STATUS, stream, 0, &[number, first, first, 0, 0, 0, 0, 0]),
                 1 => packet(NAK, stream, number as u32 * 64, &[first, u64::MAX]),
                 _ => packet(FETCH, stream, 0, &[]),
             };
@@ -108,15 +110,12 @@ fn a_new_publisher_is_heard_during_a_flood_of_made_up_ones() {
     in_private_network(|| {
         let mut reader = Reader::new(GROUP, "");
         let send = |socket: &UdpSocket, stream| {
-            let body = [0, 0, 0, 0, 0, 0, 1024, 0, 0, 1 << 40, 0];
+            let body = [0, 0, 0, 0, 0, 0, 1024, 0, 0, 1 << 40, 0, stream];
             (socket.send_to(&packet(HEARTBEAT, stream, 0, &body), ADDRESS)).unwrap();
         };
         during_flood(send, || {
             await_event(&reader.node, "limit of publishers, 16 from one socket");
-            let mut publisher = node(GROUP, "").publisher("t").unwrap();
-            publisher.wait_for_subscribers(1, PATIENCE).unwrap();
-            publish(&mut publisher, 0..1000, 32);
-            drop(publisher);
+            publish_all(&node(GROUP, ""), &[(0..1000, 32)]);
             assert_eq!(reader.read_to_end(), Tally::whole(0..1000));
         });
     });
@@ -128,11 +127,8 @@ fn packets_that_the_kernel_carries_and_loses_together_are_repaired() {
         sh("ip link set lo mtu 1500 gso_max_segs 64");
         lose(20, "lo");
         let reader = std::thread::spawn(|| Reader::new(GROUP, "").read_to_end());
-        let mut publisher = node(GROUP, "slow=block").publisher("t").unwrap();
-        publisher.wait_for_subscribers(1, PATIENCE).unwrap();
-        publish(&mut publisher, 0..200, 20_000);
-        publish(&mut publisher, 200..20_000, 32);
-        drop(publisher);
+        let runs = [(0..200, 20_000), (200..20_000, 32)];
+        publish_all(&node(GROUP, "slow=block"), &runs);
         assert_eq!(reader.join().unwrap(), Tally::whole(0..20_000));
         assert!(lost() > 0);
     });

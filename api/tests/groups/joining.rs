@@ -6,7 +6,7 @@ use verbus::Event;
 use verbus_lab::namespaces::{host, in_private_network, sh};
 use verbus_lab::wait_for;
 
-use crate::support::{GROUP, PATIENCE, Reader, Tally, await_event, node, publish};
+use crate::support::{GROUP, PATIENCE, Reader, Tally, await_event, node, publish, publish_all};
 
 #[test]
 fn a_late_subscriber_starts_live_or_from_the_oldest_and_learns_earlier_topics() {
@@ -54,14 +54,8 @@ fn the_oldest_message_is_a_whole_one_even_if_the_history_starts_inside_another()
 fn many_publishers_share_a_group_and_are_told_apart() {
     in_private_network(|| {
         let mut reader = Reader::new(GROUP, "");
-        let publishers = [0; 5].map(|_| {
-            std::thread::spawn(|| {
-                let mut publisher = node(GROUP, "").publisher("t").unwrap();
-                publisher.wait_for_subscribers(1, PATIENCE).unwrap();
-                publish(&mut publisher, 0..20_000, 40);
-                publisher.stream()
-            })
-        });
+        let publishers = [0; 5]
+            .map(|_| std::thread::spawn(|| publish_all(&node(GROUP, ""), &[(0..20_000, 40)])));
         reader.read_until(|reader| reader.streams.values().filter(|it| it.has_ended).count() == 5);
         for publisher in publishers {
             assert_eq!(

@@ -86,7 +86,9 @@ fn a_publisher_that_exits_at_once_delivers_everything_through_heavy_loss() {
         lose(30, "lo");
         let mut reader = Reader::new(GROUP, "");
         for _ in 0..4 {
-            publish(&mut node(GROUP, "").publisher("t").unwrap(), 0..10, 20_000);
+            let node = node(GROUP, "");
+            publish(&mut node.publisher("t").unwrap(), 0..10, 20_000);
+            node.close().unwrap();
             assert_eq!(reader.read_to_end(), Tally::whole(0..10));
             reader.streams.clear();
         }
@@ -140,7 +142,9 @@ fn cutting_one_of_two_paths_costs_no_message_and_no_repair() {
                 publish(&mut publisher, 5000..10_000, 500);
                 node.flush(PATIENCE).unwrap();
                 await_event(&node, &format!("cannot send on {cut}"));
-                total(&node, |stats| stats.naks_received + stats.repairs)
+                let repairs = total(&node, |stats| stats.naks_received + stats.repairs);
+                node.close().unwrap();
+                repairs
             });
             assert_eq!(subscriber.join().unwrap(), Tally::whole(0..10_000));
             assert_eq!(publisher.join().unwrap(), 0);

@@ -6,7 +6,9 @@ use verbus::Context;
 use verbus_lab::namespaces::{host, in_private_network, sh};
 use verbus_lab::wait_for;
 
-use crate::support::{GROUP, PATIENCE, Reader, Tally, await_event, node, publish, total};
+use crate::support::{
+    GROUP, PATIENCE, Reader, Tally, await_event, node, publish, publish_all, total,
+};
 
 /// Publishes a different number of messages on each address at once, and reads each from there.
 fn each_hears_only_its_own(publishers: &[(&str, &str)], subscribers: &[(&str, &str)]) {
@@ -15,9 +17,7 @@ fn each_hears_only_its_own(publishers: &[(&str, &str)], subscribers: &[(&str, &s
         .map(|(address, options)| Reader::new(address, options))
         .collect();
     for ((address, options), count) in publishers.iter().zip(100..) {
-        let mut publisher = node(address, options).publisher("same.topic").unwrap();
-        publisher.wait_for_subscribers(1, PATIENCE).unwrap();
-        publish(&mut publisher, 0..count, 3000);
+        publish_all(&node(address, options), &[(0..count, 3000)]);
     }
     for (reader, count) in readers.iter_mut().zip(100..) {
         assert_eq!(reader.read_to_end(), Tally::whole(0..count));
@@ -69,9 +69,7 @@ fn ipv6_is_repaired_between_hosts() {
             Reader::new(group, options).read_to_end()
         });
         let publisher = host(1, move || {
-            let mut publisher = node(group, options).publisher("t").unwrap();
-            publisher.wait_for_subscribers(1, PATIENCE).unwrap();
-            publish(&mut publisher, 0..1000, 2000);
+            publish_all(&node(group, options), &[(0..1000, 2000)]);
         });
         assert_eq!(subscriber.join().unwrap(), Tally::whole(0..1000));
         publisher.join().unwrap();
@@ -134,7 +132,7 @@ fn foreign_datagrams_are_counted_and_another_version_is_named() {
         for datagram in [&b""[..], b"hello", &[0xff; 20_000], newer] {
             stranger.send_to(datagram, "239.1.1.1:7000").unwrap();
         }
-        await_event(&reader.node, "versions 1 and 9");
+        await_event(&reader.node, "versions 2 and 9");
         wait_for("the count", || {
             (total(&reader.node, |stats| stats.foreign) == 4).then_some(())
         });

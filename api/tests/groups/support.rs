@@ -23,6 +23,17 @@ pub fn publish(publisher: &mut Publisher, numbers: Range<u64>, len: usize) {
     }
 }
 
+/// Waits for a subscriber, sends each run of numbers at its length, and closes.
+pub fn publish_all(node: &Node, runs: &[(Range<u64>, usize)]) -> StreamId {
+    let mut publisher = node.publisher("t").unwrap();
+    publisher.wait_for_subscribers(1, PATIENCE).unwrap();
+    for (numbers, len) in runs {
+        publish(&mut publisher, numbers.clone(), *len);
+    }
+    node.close().unwrap();
+    publisher.stream()
+}
+
 /// The sum of one counter over a node's rows.
 pub fn total(node: &Node, counter: fn(&Stats) -> u64) -> u64 {
     node.stats()

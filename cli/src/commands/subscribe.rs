@@ -1,5 +1,7 @@
 //! `verbus sub`.
 
+use std::io::Write;
+
 use verbus::Message;
 
 use crate::flags::Common;
@@ -30,6 +32,10 @@ pub struct Args {
     #[arg(long)]
     show_topic: bool,
 
+    /// Put its position, STREAM:NUMBER, and a tab before that
+    #[arg(long)]
+    show_position: bool,
+
     #[command(flatten)]
     framing: Framing,
 
@@ -41,6 +47,8 @@ pub fn run(args: Args) -> Outcome {
     let mut printer = Printer {
         output: Output::open(args.framing.format)?,
         shows_topic: args.show_topic,
+        shows_position: args.show_position,
+        prefix: Vec::new(),
     };
     stop::follow_output()?;
     let session = Session::open(&args.common, &args.address)?;
@@ -63,12 +71,21 @@ pub fn run(args: Args) -> Outcome {
 struct Printer {
     output: Output,
     shows_topic: bool,
+    shows_position: bool,
+    prefix: Vec<u8>,
 }
 
 impl Sink for Printer {
     #[inline]
     fn message(&mut self, message: Message<'_>) -> Result<()> {
-        if self.shows_topic {
+        if self.shows_position {
+            self.prefix.clear();
+            write!(self.prefix, "{}\t", message.position()).expect("a vector takes anything");
+            if self.shows_topic {
+                self.prefix.extend(message.topic().bytes().chain(*b"\t"));
+            }
+            self.output.write(&[&self.prefix, message.bytes()])
+        } else if self.shows_topic {
             let topic = message.topic().as_bytes();
             self.output.write(&[topic, b"\t", message.bytes()])
         } else {

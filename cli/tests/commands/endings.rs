@@ -86,6 +86,41 @@ on!(shm, tcp, udp, lab_rc => fn an_interrupted_publisher_does_not_end_its_stream
     }
 });
 
+on!(shm, tcp, lab_rc => fn a_publisher_fails_if_an_awaited_subscriber_is_lost(host: &Host) {
+    for (signal, status) in [(Signal::KILL, 1), (Signal::TERM, 0)] {
+        let mut publisher = host.start("pub @ t --wait-for 1");
+        let subscriber = host.start("sub @ t");
+        publisher.feed("first\n");
+        subscriber.await_output("first\n").signal(signal);
+        publisher.await_notice("left");
+        publisher.feed("second\n");
+        let ended = publisher.finish();
+        match status {
+            0 => ended.exits(0).never_says("undelivered"),
+            _ => ended.exits(1).says("undelivered"),
+        };
+    }
+});
+
+#[test]
+fn a_bridge_passes_on_positions_and_breaks() {
+    let host = Host::shm();
+    let direct = host.start("sub @ > --until-end --show-position --show-topic");
+    let behind = host.start("sub shm://behind > --until-end --show-position --show-topic");
+    let bridge = host.start("bridge @ shm://behind --wait-for 1 --until-end");
+    host.run(
+        "pub @ t --wait-for 2 --format len16",
+        b"\0\x01a\0\x01b\0\x09cut",
+    )
+    .exits(1);
+    let direct = direct.finish();
+    let (stream, _) = direct.text().split_once(':').unwrap();
+    let expected = format!("{stream}:0\tt\ta\n{stream}:1\tt\tb\n");
+    direct.exits(1).prints(&expected);
+    behind.finish().exits(1).prints(&expected);
+    bridge.finish().exits(1);
+}
+
 on!(shm, tcp => fn ctrl_c_ends_every_wait(host: &Host) {
     let waiting = host.start("pub @ t --wait-for 1");
     waiting.await_notice("waiting for");

@@ -8,6 +8,7 @@ pub mod feeds;
 pub mod handshakes;
 pub mod records;
 pub mod rings;
+pub mod streams;
 
 use std::path::Path;
 

@@ -40,8 +40,7 @@ fn seeds() -> Vec<Vec<u8>> {
         whole(Kind::POSITION, 0, &9_u64.to_le_bytes()),
         frames(Kind::MESSAGE, 0, &[1; 100], 48),
         frames(Kind::MESSAGE, 0, &[2; MESSAGE_LEN_MAX + 1], 128),
-        // A new link, which starts again from message 0.
-        [SEPARATOR, b"\0", SEPARATOR, &start].concat(),
+        [whole(Kind::BIND, 0, b""), start.clone()].concat(),
     ];
     let end = [whole(Kind::MESSAGE, 0, b""), whole(Kind::END, 0, b"")].concat();
     let mut seeds: Vec<_> = rests.map(|rest| [&start[..], &rest, &end].concat()).into();

@@ -3,7 +3,9 @@
 use std::panic::catch_unwind;
 
 use fastrand::Rng;
-use verbus_fuzz_bodies::{Target, addresses, datagrams, feeds, handshakes, records, rings};
+use verbus_fuzz_bodies::{
+    Target, addresses, datagrams, feeds, handshakes, records, rings, streams,
+};
 
 fn mutate(rng: &mut Rng, input: &mut Vec<u8>, other: &[u8]) {
     let at = rng.usize(..=input.len());
@@ -51,6 +53,11 @@ fn survives(target: &Target, rounds: usize) {
 #[test]
 fn records_survive_mutations() {
     survives(&records::TARGET, 10_000);
+}
+
+#[test]
+fn streams_survive_mutations() {
+    survives(&streams::TARGET, 20_000);
 }
 
 #[test]

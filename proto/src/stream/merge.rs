@@ -61,6 +61,8 @@ struct Stream {
     is_open: bool,
     /// What the application was last told, unless it is open.
     finish: Option<Finish>,
+    /// How far it had got at its last break, unless it has brought something since.
+    broke_at: Option<u64>,
     /// How many sources have ever brought it.
     sources: usize,
 }
@@ -189,6 +191,7 @@ impl Merge {
             is_past && scope == origin.scope || is_inside && (scope == 0 || has_topic(scope))
         });
         if !is_repeat {
+            stream.broke_at = None;
             if !stream.is_open {
                 self.reopen(origin.stream);
             }
@@ -360,8 +363,13 @@ impl Merge {
         self.interrupted -= usize::from(is_mended);
         self.interrupted += usize::from(finish == Finish::Interrupted);
         (stream.finish, self.has_any_finished) = (Some(finish), true);
+        let reached = stream.ranges.iter().map(|range| range.next).reduce(later);
+        let broke_at = reached.filter(|_| finish == Finish::Interrupted);
+        let is_told = std::mem::replace(&mut stream.broke_at, broke_at) == reached;
         let item = match finish {
             Finish::Ended => Some(Delivery::End),
+            // A late copy repeats the break too.
+            Finish::Interrupted if is_told && self.mark.is_none() => None,
             Finish::Interrupted => Some(Delivery::Interrupted),
             Finish::Withdrawn => self.mark.map(|_| Delivery::Withdrawn),
         };

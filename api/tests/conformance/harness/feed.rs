@@ -171,6 +171,18 @@ impl Feed {
         });
     }
 
+    /// Reads until every publisher is done, and returns all that was seen.
+    #[track_caller]
+    pub fn read_until_done(&mut self) -> Vec<Seen> {
+        super::repeat_until("every publisher to be done", || {
+            if self.poll() == 0 {
+                self.subscriber.wait(super::MOMENT);
+            }
+            self.subscriber.is_done()
+        });
+        self.heard.seen()
+    }
+
     /// Reads until every number before `next` is accounted for.
     #[track_caller]
     pub fn read_to(&mut self, next: u64) {

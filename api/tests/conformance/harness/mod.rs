@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 pub use calls::*;
 pub use child::*;
 pub use fabric::{Fabric, Place, run};
-pub use feed::{Feed, Seen};
+pub use feed::{Feed, Heard, Seen};
 pub use fork::Fork;
 pub use memory::{Shortage, heap_bytes, resident_bytes, short_of_memory, thread_allocations};
 pub use node::WatchedNode;

@@ -12,7 +12,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use verbus::{ErrorKind, Event};
 use verbus_proto::record::Kind;
 
-use super::{LANE_0, STREAM, preamble, record_of};
+use super::{LANE_0, STREAM, VERSION, preamble, record_of};
 use crate::harness::*;
 
 conformance! {
@@ -83,7 +83,7 @@ fn connections_that_say_nothing_get_a_share_of_the_descriptors(place: &Place) {
         stalled.extend((0..DESCRIPTORS).map(|_| {
             let socket = intrude(place);
             // It may have been turned away already.
-            let _ = net::send(&socket, &preamble(1, LANE_0), SendFlags::NOSIGNAL);
+            let _ = net::send(&socket, &preamble(VERSION, LANE_0), SendFlags::NOSIGNAL);
             socket
         }));
     }
@@ -150,7 +150,7 @@ fn only_a_few_long_greetings_are_held_at_once(place: &Place) {
     let (len, part) = (4_000_000_u64, [0; 40_000]);
     let description = (len | u64::from(Kind::GREETING.0) << 32).to_le_bytes();
     let start = [
-        preamble(1, STREAM),
+        preamble(VERSION, STREAM),
         record_of(Kind::BEGIN, 0, &description),
         record_of(Kind::PART, 0, &part),
         record_of(Kind::PART, part.len() as u32, &part),

@@ -68,7 +68,7 @@ fn a_packet_of_another_version_is_reported_with_both_versions(place: &Place) {
     assert!(future.send(group, &packet));
     future.flush();
     let warning = feed.node.take_warning(ErrorKind::Protocol);
-    assert_says(&warning, &[&place.address, "versions 1 and 9"]);
+    assert_says(&warning, &[&place.address, "versions 2 and 9"]);
     source.send(1, 8);
     feed.read_to(1);
 }

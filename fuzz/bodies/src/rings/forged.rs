@@ -14,7 +14,7 @@ use super::{MESSAGE_LEN_MAX, RING_LEN, SLOT};
 use crate::{SEPARATOR, pieces};
 
 const PREAMBLE_LEN: u64 = 64 << 10;
-const CONTROL_LEN: u64 = 16 << 10;
+const CONTROL_LEN: u64 = 65 << 16;
 const STEPS_MAX: usize = 200;
 
 /// The starts of a real ring's preamble, control file and records.
