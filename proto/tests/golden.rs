@@ -201,7 +201,7 @@ fn fields_that_a_later_release_appends_are_ignored() {
     assert_eq!(read.to_bytes(), *private_data);
     let answer = sidr::read_answer(&longer(&sidr::answer(1024, 7)));
     assert_eq!(answer, Ok((1024, 7)));
-    let words = [1024_u64; 11].map(u64::to_le_bytes);
+    let words = [1024_u64; 12].map(u64::to_le_bytes);
     let offer = Offer::parse(words[..6].as_flattened()).unwrap();
     assert_eq!(Offer::parse(words.as_flattened()), Some(offer));
     let heartbeat = Heartbeat::parse(&longer(words.as_flattened()));

@@ -123,7 +123,7 @@ fn members_are_limited_by_socket_by_host_and_in_all_until_they_fall_silent() {
     let (mut sender, mut member) = (sender(0), 0);
     let mut join = |sender: &mut Sender, source| {
         member += 1;
-        let status = packet(Kind::Status, 0, &[member, 0, 16, 0, 0, 0, 0]);
+        let status = packet(Kind::Status, 0, &[member, 0, 16, 0, 0, 0, 0, 0]);
         match sender.receive(0, source, &Packet::parse(&status).unwrap()) {
             Some(Membership::Refused(limit)) => Some(limit),
             _ => None,

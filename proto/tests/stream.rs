@@ -6,7 +6,7 @@ use fastrand::Rng;
 use verbus_proto::cursor::Cursor;
 use verbus_proto::inbound::{Delivery, Inbound};
 use verbus_proto::log::Log;
-use verbus_proto::record::{self, Kind};
+use verbus_proto::record::{self, Kind, Record};
 use verbus_proto::topic::{Filter, Topic, Topics};
 
 const TOPICS: [&str; 3] = ["a.x", "a.y", "b"];
@@ -176,4 +176,14 @@ fn random_records_are_errors_and_never_panics() {
         refused += usize::from(inbound.take(record).is_err());
     }
     assert!(refused > 0);
+}
+
+#[test]
+fn an_end_inside_a_message_is_an_error() {
+    let mut inbound = Inbound::new(Arc::new(Filter::new([">"])), 0, 1000);
+    let start = [100, u32::from(Kind::MESSAGE.0), 0, 0].map(u32::to_le_bytes);
+    let mut take = |kind, body| inbound.take(Record { kind, tag: 0, body }).map(|_| ());
+    take(Kind::BIND, b"\0\0\0\0t").unwrap();
+    take(Kind::BEGIN, start.as_flattened()).unwrap();
+    assert!(take(Kind::END, b"").is_err());
 }

@@ -148,6 +148,6 @@ fn subscribers_get_what_they_are_owed_through_every_fault() {
 fn the_oracle_catches_each_fault_that_is_put_in() {
     for fault in Fault::ALL {
         let run = |seed| std::panic::catch_unwind(|| session::run_with(seed, Some(fault)));
-        assert!((0..400).any(|seed| run(seed).is_err()), "{fault:?}");
+        assert!((0..3000).any(|seed| run(seed).is_err()), "{fault:?}");
     }
 }

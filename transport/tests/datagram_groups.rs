@@ -117,7 +117,7 @@ impl Subscriber {
         self.fabric.poll(&mut notices);
         for notice in notices {
             match notice {
-                Notice::Up(link, _) => _ = self.links.insert(link, Vec::new()),
+                Notice::Heard(link, _) => _ = self.links.insert(link, Vec::new()),
                 Notice::Frame(link, frame) => self.links.get_mut(&link).unwrap().push(frame),
                 Notice::Warning(_, error) => self.warnings.push(error.to_string()),
                 _ => {}
@@ -128,7 +128,11 @@ impl Subscriber {
     /// The heartbeat of a stream that has just begun.
     fn announce(&mut self, source: Source, stream: u64) {
         let header = Header::new(Kind::Heartbeat, TAG, stream);
-        self.take(source, header, &[0, 0, 0, 0, 0, 0, 1024, 0, 0, 1 << 40, 0]);
+        self.take(
+            source,
+            header,
+            &[0, 0, 0, 0, 0, 0, 1024, 0, 0, 1 << 40, 0, stream],
+        );
     }
 
     fn send(&mut self, source: Source, stream: u64, packets: std::ops::Range<u64>) {
@@ -191,7 +195,10 @@ fn frames_behind_a_loss_count_too() {
     }
     (0..8).for_each(|stream| subscriber.send(Source::numbered(stream as u32, 0), stream, 0..1));
     let held = subscriber.held();
-    assert!(held.iter().all(|frames| *frames >= 16), "{held:?}");
+    assert!(
+        held.len() == 8 && held.iter().all(|frames| *frames >= 16),
+        "{held:?}"
+    );
     assert!(held.iter().sum::<usize>() <= 4 * 256 + 8 * 16, "{held:?}");
 }
 

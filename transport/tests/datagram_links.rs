@@ -318,7 +318,7 @@ fn another_version_is_refused_with_both_numbers() {
         packet[2] = 9;
         true
     });
-    assert!(rig.first_error_of(1).contains("versions 1 and 9"));
+    assert!(rig.first_error_of(1).contains("versions 2 and 9"));
     assert!(rig.hosts[0].links.is_empty());
 }
 

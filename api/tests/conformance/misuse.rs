@@ -101,10 +101,7 @@ fn a_forgotten_batch_hides_nothing_from_a_close(place: &Place) {
     std::mem::forget(source.publisher.batch());
     source.send(3, 8);
     source.close();
-    assert_eq!(
-        feed.read_stops(1),
-        [Seen::Messages(0..3), Seen::Interrupted]
-    );
+    assert_eq!(feed.read_stops(1), [Seen::Messages(0..3), Seen::End]);
 }
 
 fn a_loan_outlasts_its_node_and_its_readers(place: &Place) {

@@ -29,7 +29,7 @@ struct Bridge {
 }
 
 impl Bridge {
-    /// Subscribes once it has `awaited` subscribers itself.
+    /// Forwards once it has `awaited` subscribers itself.
     fn start([from, to]: [&Place; 2], pattern: &str, options: &str, awaited: usize) -> Self {
         let state = Arc::new((AtomicBool::new(false), AtomicU64::new(0)));
         let (from, to, shared) = (from.clone(), to.clone(), Arc::clone(&state));
@@ -37,8 +37,8 @@ impl Bridge {
         let thread = std::thread::spawn(move || {
             let (from, to, (is_over, messages)) = (from.node(""), to.node(&options), &*shared);
             let mut relay = to.relay().unwrap();
-            relay.wait_for_subscribers(awaited, PATIENCE).unwrap();
             let mut subscriber = from.subscriber(&pattern).unwrap();
+            relay.wait_for_subscribers(awaited, PATIENCE).unwrap();
             while !is_over.load(Relaxed) {
                 let forwarded = relay.forward(&mut subscriber, 1024, |item| {
                     messages.fetch_add(matches!(item, Item::Message(_)).into(), Relaxed);
@@ -209,7 +209,7 @@ fn bridges_with_different_patterns_both_deliver(place: &Place) {
 fn a_loop_of_bridges_dies_out(place: &Place) {
     let other = place.another();
     let mut feeds = [place, &other].map(|it| it.feed(""));
-    let bridges = [[place, &other], [&other, place]].map(|it| Bridge::start(it, ">", "", 1));
+    let bridges = [[place, &other], [&other, place]].map(|it| Bridge::start(it, ">", "", 2));
     let mut source = place.source("");
     source.await_subscribers(2);
     source.send(100, 8);
@@ -226,7 +226,7 @@ fn a_loop_of_bridges_that_is_full_both_ways_goes_on(place: &Place) {
     let places = [place.clone(), place.another()];
     let [here, there] = places.each_ref();
     let mut feeds = [here, there].map(|it| it.feed(""));
-    let _bridges = [[here, there], [there, here]].map(|it| Bridge::start(it, ">", "ring=64KiB", 1));
+    let _bridges = [[here, there], [there, here]].map(|it| Bridge::start(it, ">", "ring=64KiB", 2));
     let mut sources = [here, there].map(|it| it.source(""));
     for source in &mut sources {
         source.await_subscribers(2);

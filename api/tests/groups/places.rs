@@ -136,7 +136,7 @@ fn foreign_datagrams_are_counted_and_another_version_is_named() {
         wait_for("the count", || {
             (total(&reader.node, |stats| stats.foreign) == 4).then_some(())
         });
-        publish(&mut node(GROUP, "").publisher("t").unwrap(), 0..10, 8);
+        publish_all(&node(GROUP, ""), &[(0..10, 8)]);
         assert_eq!(reader.read_to_end(), Tally::whole(0..10));
     });
 }

@@ -161,8 +161,8 @@ fn run_here(name: &str, fabric: &str, size: usize) -> Result<Value> {
     let current = maximum;
     setrlimit(Resource::Nofile, Rlimit { current, maximum })?;
     let node = Context::new()?.node(&match fabric {
-        "shm" => format!("shm://growth-{}", std::process::id()),
-        _ => "tcp://127.0.0.1:0".into(),
+        "shm" => format!("shm://growth-{}?grace=0", std::process::id()),
+        _ => "tcp://127.0.0.1:0?grace=0".into(),
     })?;
     let mut meter = Meter::start()?;
     job(&node, size, &mut meter)?;

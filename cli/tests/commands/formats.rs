@@ -95,7 +95,7 @@ on!(shm, tcp => fn a_truncated_file_has_its_whole_records_delivered(host: &Host)
         let input = [&whole, tail].concat();
         let (publisher, subscriber) = relay(host, input, "@ t --format len16", "@ t --format len16");
         publisher.exits(1).says("input: record 4, at byte offset 36").says(lack);
-        subscriber.exits(0).prints(&whole);
+        subscriber.exits(1).prints(&whole);
     }
 });
 

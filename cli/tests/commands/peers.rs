@@ -74,7 +74,7 @@ on!(shm, tcp => fn a_blocked_publisher_is_released_by_its_subscriber_s_death(hos
     let healthy = host.start("sub @ t --until-end");
     publisher.await_notice("is slow");
     frozen.stop(Signal::KILL);
-    publisher.finish().exits(0).says(" left");
+    publisher.finish().exits(1).says(" left").says("undelivered");
     healthy.finish().exits(0).prints(flood);
 });
 

@@ -154,7 +154,7 @@ fn another_layout_is_refused_with_both_versions() {
     let files = [file(), file()];
     rustix::io::write(&files[0], b"verbring\x09\0\0\0\0\0\0\0").unwrap();
     let error = Memory::open(&files).unwrap_err().to_string();
-    assert!(error.contains("version 9 and ours 1"), "{error}");
+    assert!(error.contains("version 9 and ours 2"), "{error}");
 }
 
 #[test]
@@ -200,15 +200,33 @@ fn a_ring_has_these_bytes() {
     assert_eq!(bytes_at(&data, 0, 8), b"verbring");
     assert_eq!(
         bytes_at(&data, 8, 40),
-        words(&[1, 0x1_0000, 0x4_0000, 0, 0])
+        words(&[2, 0x1_0000, 0x4_0000, 0, 0])
     );
-    assert_eq!(bytes_at(&control, 384, 24), words(&[0, 7, 1]));
+    assert_eq!(
+        bytes_at(&control, 2 * super::layout::SLOT_LEN, 24),
+        words(&[0, 7, 1])
+    );
     assert_eq!(
         bytes_at(&data, 0x5_0000, 11),
         b"\x03\0\0\x41\x0b\x0a\0\0abc"
     );
     let packed = b"\x01\0\0\x61\x01\0\0\0d\0\0\0\0\0\0\0\x02\0\0\x61\x02\0\0\0ef";
     assert_eq!(bytes_at(&data, 0x5_0040, packed.len()), packed);
+}
+
+#[test]
+fn a_reader_cannot_move_another_s_cursor() {
+    let (memory, [_, control]) = Memory::create(Geometry::new(RING, 0, 0, false)).unwrap();
+    let _cursor = memory.seat_reader(0).unwrap();
+    // SAFETY: the only writer.
+    let mut sender = Sender::new(unsafe { Writer::new(memory, 0) });
+    sender.writer().admit(0);
+    while sender.send(0, &[0; 1000]) {}
+    // Every reader has this file. Each word of the slot's page now says that all has been read.
+    let head = sender.writer().position().to_le_bytes();
+    let slot_len = super::layout::SLOT_LEN;
+    rustix::io::pwrite(&control, &head.repeat(slot_len / 8), slot_len as u64).unwrap();
+    assert!(!sender.send(0, &[0; 1000]));
 }
 
 #[test]

@@ -496,7 +496,7 @@ mod tests {
     #[test]
     fn the_layout_is_fixed() {
         let expected =
-            b"vb\x01\x05\x01\0\0\0\x02\0\0\0\0\0\0\0\x03\0\0\0\0\0\0\0\x04\0\0\0\x05\0\0\08 bytes!";
+            b"vb\x02\x05\x01\0\0\0\x02\0\0\0\0\0\0\0\x03\0\0\0\0\0\0\0\x04\0\0\0\x05\0\0\08 bytes!";
         assert_eq!(data(), expected);
         let Packet { header, body } = Packet::parse(expected).unwrap();
         assert_eq!(Draft::new(header).push(body).bytes(), expected);

@@ -6,8 +6,8 @@ use super::control::Control;
 use super::{distance, is_before};
 use crate::repair::Nanos;
 
-/// Lost subscribers that are remembered, besides those that were waited for.
-const LOST_MAX: usize = 1024;
+/// Lost subscribers that are remembered, besides as many as one wait has counted.
+const LOST_MAX: usize = 64;
 
 /// Where a subscriber starts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -77,7 +77,9 @@ pub struct Publication<P> {
     keys: BTreeMap<u64, u64>,
     ready: usize,
     lost: VecDeque<Subscriber<P>>,
-    lost_awaited: Vec<Subscriber<P>>,
+    lost_awaited: VecDeque<Subscriber<P>>,
+    /// The most that a wait has counted.
+    awaited_max: usize,
 }
 
 impl<P: Clone> Publication<P> {
@@ -92,7 +94,8 @@ impl<P: Clone> Publication<P> {
             keys: BTreeMap::new(),
             ready: 0,
             lost: VecDeque::new(),
-            lost_awaited: Vec::new(),
+            lost_awaited: VecDeque::new(),
+            awaited_max: 0,
         }
     }
 
@@ -126,7 +129,7 @@ impl<P: Clone> Publication<P> {
         let is_it = |lost: &Subscriber<P>| lost.id == id;
         self.lost.retain(|lost| !is_it(lost));
         let earlier = self.lost_awaited.iter().position(is_it);
-        let earlier = earlier.map(|index| self.lost_awaited.swap_remove(index));
+        let earlier = earlier.and_then(|index| self.lost_awaited.remove(index));
         let mut awaited_missed = earlier.map(|it| it.missed);
         // It has found its last connection broken before we have.
         if let Some(old) = (self.keys.insert(id, key)).and_then(|it| self.subscribers.get_mut(&it))
@@ -186,7 +189,8 @@ impl<P: Clone> Publication<P> {
         }
         let loss = subscriber.loss(head);
         if subscriber.was_awaited {
-            self.lost_awaited.push(subscriber);
+            self.lost_awaited.truncate(LOST_MAX + self.awaited_max);
+            self.lost_awaited.push_front(subscriber);
         } else {
             self.lost.truncate(LOST_MAX - 1);
             self.lost.push_front(subscriber);
@@ -201,7 +205,7 @@ impl<P: Clone> Publication<P> {
 
     /// Notes that a wait for subscribers has counted those that are here.
     pub fn note_wait(&mut self) {
-        self.has_waited = true;
+        (self.has_waited, self.awaited_max) = (true, self.awaited_max.max(self.ready));
         for subscriber in self.subscribers.values_mut() {
             subscriber.was_awaited |= subscriber.can_read;
         }

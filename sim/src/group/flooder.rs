@@ -13,7 +13,11 @@ pub fn flood_packet(network: &mut Network, stream: u64, first: u64) -> Vec<u8> {
     let (rng, stamp) = (&mut network.rng, (network.now >> 10) as u32);
     let (kind, extra, words) = match rng.u8(..8) {
         0 => (Kind::Fetch, 0, Vec::new()),
-        1 => (Kind::Status, 0, vec![rng.u64(..), first, first, 0, 0, 0, 0]),
+        1 => (
+            Kind::Status,
+            0,
+            vec![rng.u64(..), first, first, 0, 0, 0, 0, 0],
+        ),
         _ => {
             let start = first.wrapping_add(rng.u64(..100));
             (Kind::Nak, stamp, vec![start, u64::MAX])

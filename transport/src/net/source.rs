@@ -136,6 +136,7 @@ impl Source for LinkSource {
         if let Some((about, Some(successor))) = session.map(|it| (it.about, it.successor))
             && !about.is_relay
         {
+            self.tally.row.add(Counter::Reconnects, 1);
             report_restart(&self.tally.site, about.id, successor);
         }
     }

@@ -38,7 +38,7 @@ impl End {
             wait: None,
             cpu: self.cpus.first().copied(),
         };
-        Session::open(&common, &self.address)
+        Session::open(&common, &super::meeting::without_grace(&self.address))
     }
 }
 

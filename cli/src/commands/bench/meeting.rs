@@ -63,7 +63,12 @@ fn way_back(address: &str, socket: Option<SocketAddr>) -> Result<String> {
 }
 
 pub fn open_way_back(address: &str, socket: Option<SocketAddr>) -> Result<Node> {
-    Ok(Context::new()?.node(&way_back(address, socket)?)?)
+    Ok(Context::new()?.node(&without_grace(&way_back(address, socket)?))?)
+}
+
+/// Every end is waited for, and a close that stayed for others would count against a short run.
+pub fn without_grace(address: &str) -> String {
+    with_option(address, "grace", 0)
 }
 
 /// The IP address in one end of a connection: `IP:PORT`, or `IP/qpN`.

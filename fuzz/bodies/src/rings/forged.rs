@@ -14,10 +14,15 @@ use super::{MESSAGE_LEN_MAX, RING_LEN, SLOT};
 use crate::{SEPARATOR, pieces};
 
 const PREAMBLE_LEN: u64 = 64 << 10;
-const CONTROL_LEN: u64 = 65 << 16;
+const PAGE_LEN: u64 = if cfg!(target_arch = "x86_64") {
+    4 << 10
+} else {
+    64 << 10
+};
+const CURSOR_AT: u64 = (1 + SLOT as u64) * PAGE_LEN;
 const STEPS_MAX: usize = 200;
 
-/// The starts of a real ring's preamble, control file and records.
+/// The starts of a real ring's preamble, cursor and records.
 pub(super) fn seeds() -> Vec<Vec<u8>> {
     let seed = |lossy| {
         let geometry = Geometry::new(RING_LEN, MESSAGE_LEN_MAX, 1, lossy);
@@ -32,7 +37,11 @@ pub(super) fn seeds() -> Vec<Vec<u8>> {
         writer.finish();
         let [data, control] = files.map(File::from);
         let ring_at = data.metadata().expect("a file").len() - RING_LEN as u64;
-        let parts = [(&data, 0, 520), (&control, 0, 280), (&data, ring_at, 512)];
+        let parts = [
+            (&data, 0, 520),
+            (&control, CURSOR_AT, 24),
+            (&data, ring_at, 512),
+        ];
         let parts = parts.map(|(file, offset, len)| {
             let mut bytes = vec![0; len];
             file.read_exact_at(&mut bytes, offset).expect("a file");
@@ -46,20 +55,23 @@ pub(super) fn seeds() -> Vec<Vec<u8>> {
 /// Makes files as long as the preamble claims. They are sparse, as a peer's could be.
 fn forge(input: &[u8]) -> io::Result<[OwnedFd; 2]> {
     let mut pieces = pieces(input);
-    let [preamble, control, records] = [(); 3].map(|()| pieces.next().unwrap_or_default());
+    let [preamble, cursor, records] = [(); 3].map(|()| pieces.next().unwrap_or_default());
     let part_lens = preamble.as_chunks().0.iter().skip(2).take(3);
     let parts_len: u64 = part_lens
         .map(|len| u64::from_le_bytes(*len).min(1 << 34))
         .sum();
     let len = PREAMBLE_LEN + parts_len.max(RING_LEN as u64);
-    let make = |len, start| {
+    let make = |len, start, at| {
         let file = File::from(memfd_create("forged", MemfdFlags::ALLOW_SEALING)?);
         file.set_len(len)?;
-        file.write_all_at(start, 0)?;
+        file.write_all_at(start, at)?;
         fcntl_add_seals(&file, SealFlags::SHRINK)?;
         io::Result::Ok(file)
     };
-    let files = [make(len, preamble)?, make(CONTROL_LEN, control)?];
+    let files = [
+        make(len, preamble, 0)?,
+        make(65 * PAGE_LEN, cursor, CURSOR_AT)?,
+    ];
     // At both ends of the ring, so that some records run over its wrap.
     let mut ring = vec![0; RING_LEN];
     let records = &records[..records.len().min(RING_LEN) & !7];

@@ -431,6 +431,11 @@ impl<T> Follower<T> {
         self.parting = Some(Parting::Closed);
     }
 
+    /// Whether the sender has said farewell.
+    pub fn has_farewell(&self) -> bool {
+        self.parting == Some(Parting::Closed)
+    }
+
     /// How long the sender has been silent, to within a tenth of a second.
     pub fn silent_for(&self) -> Nanos {
         self.silence.length

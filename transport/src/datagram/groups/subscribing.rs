@@ -183,7 +183,10 @@ impl<P: Multicast> Subscribing<P> {
             (followed.held, self.held) = (followed.held + 1, self.held + 1);
             Some(frame)
         });
-        (followed.heard_at, followed.successor) = (now, None);
+        followed.heard_at = now;
+        if followed.successor.is_some() && !followed.follower.has_farewell() {
+            followed.successor = None;
+        }
         self.deadlines.set(self.latest, 0);
         if header.kind == Kind::Heartbeat {
             self.paths.each[path].renew_route_back(index, &mut followed.back[path]);
@@ -266,7 +269,8 @@ impl<P: Multicast> Subscribing<P> {
             .followed
             .iter_mut()
             .filter(|(_, it)| it.about.publisher == heartbeat.publisher)
-            .filter(|(_, it)| heartbeat.age <= now - it.heard_at)
+            .filter(|(_, it)| it.parting.is_none())
+            .filter(|(_, it)| it.follower.has_farewell() || heartbeat.age <= now - it.heard_at)
         {
             older.successor.get_or_insert(header.stream);
         }
@@ -386,16 +390,15 @@ impl<P: Multicast> Subscribing<P> {
                 .warn(Error::new(ErrorKind::TimedOut, unanswered), notices),
             Step::Parted(parting) => {
                 followed.parting = Some(parting);
+                let replaced = followed.link.zip(followed.successor);
+                notices.extend(replaced.map(|(link, stream)| Notice::Replaced(link, stream)));
                 let cause = match (parting, followed.successor) {
                     (Parting::Closed, _) => "the peer closed the stream".into(),
                     (Parting::Unanswered, _) => unanswered,
                     (Parting::Silent, None) => {
                         format!("nothing came from the peer for {liveness:?}")
                     }
-                    (Parting::Silent, Some(stream)) => {
-                        notices.extend(followed.link.map(|link| Notice::Replaced(link, stream)));
-                        "the peer has restarted".into()
-                    }
+                    (Parting::Silent, Some(_)) => "the peer has restarted".into(),
                 };
                 let cause = Box::new(Error::new(ErrorKind::PeerLost, cause));
                 notices.extend(followed.link.map(|link| Notice::Down(link, cause)));
