@@ -70,7 +70,10 @@ impl Fragments {
         // Ids come round again, so what contradicts the fragment is of an earlier datagram.
         let contradicts = entry.parts.sections().iter().any(|section| {
             let (from, to) = (start.max(section.start.into()), end.min(section.end.into()));
-            from < to && entry.parts.data()[from..to] != fragment.bytes[from - start..to - start]
+            let is_past_end = !fragment.has_more && usize::from(section.end) > end;
+            is_past_end
+                || from < to
+                    && entry.parts.data()[from..to] != fragment.bytes[from - start..to - start]
         });
         if contradicts || is_new && !entry.has_news {
             counts.incomplete += u64::from(entry.has_news);

@@ -146,7 +146,11 @@ impl<'a> Router<'a> {
         feeds.dedup();
         let best = feeds.iter().filter_map(|at| suits(*at)).min();
         let best = best.filter(|best| is_asked || *best < Answer::Unasked);
-        feeds.retain(|at| best.is_some() && suits(*at) == best);
+        feeds.retain(|at| match best {
+            Some(_) => suits(*at) == best,
+            // An answer that suits nothing is still no feed of its own.
+            None => is_asked && self.feeds[*at].known(packet.session).is_some(),
+        });
         feeds
     }
 
@@ -176,7 +180,9 @@ impl<'a> Router<'a> {
             key.channel == line.channel && self.declared(key.destination) == declared
         };
         let (mut peers, reason) = if declared.is_some() {
-            let queued = survey::queued(&self.ahead).map(|(key, ..)| key);
+            let queued =
+                survey::queued(&self.ahead, |it| self.declared(it.destination) == declared)
+                    .map(|(key, ..)| key);
             let all = self.lines.keys().copied().chain(queued);
             let mut peers: Vec<_> = all
                 .filter(|key| *key != line && is_alike(key))

@@ -81,11 +81,12 @@ pub(super) struct Survey {
     pub packets: usize,
 }
 
-/// The queue's packets that can be trusted, each with its line.
+/// The queue's packets that can be trusted, each with its line. `is_wanted` saves parsing the rest.
 pub(super) fn queued(
     ahead: &Lookahead,
+    is_wanted: impl Fn(&Datagram<'_>) -> bool,
 ) -> impl Iterator<Item = (LineKey, &Datagram<'_>, Packet<'_>)> {
-    let sound = ahead.queue.iter().filter(|it| !ahead.is_damaged(it));
+    let sound = (ahead.queue.iter()).filter(move |it| is_wanted(it) && !ahead.is_damaged(it));
     sound.filter_map(|datagram| {
         let packet = datagram.packet()?;
         Some((LineKey::of(datagram, &packet), datagram, packet))
@@ -99,7 +100,8 @@ pub(super) fn survey(
     feeds: &[Feed],
     peer_of: impl Fn(LineKey) -> Peer,
 ) -> Survey {
-    let own = queued(ahead).filter(|(key, _, packet)| *key == line && packet.count > 0);
+    let own = queued(ahead, |it| it.destination == line.destination)
+        .filter(|(key, _, packet)| *key == line && packet.count > 0);
     let own: Vec<_> = own.map(|(.., packet)| packet).collect();
     let (mut samples, mut evidence) = (Vec::new(), HashMap::<Peer, Evidence>::default());
     let mut by_number = HashMap::<Session, HashMap<u64, Vec<usize>>>::default();
@@ -127,7 +129,9 @@ pub(super) fn survey(
             }
         }
     }
-    for (key, datagram, packet) in queued(ahead).filter(|(key, ..)| *key != line) {
+    let has_session =
+        |it: &Datagram<'_>| Session::claimed_by(&it.payload).any(|it| by_number.contains_key(&it));
+    for (key, datagram, packet) in queued(ahead, has_session).filter(|(key, ..)| *key != line) {
         let Some(sampled) = by_number.get(&packet.session) else {
             continue;
         };
@@ -165,7 +169,8 @@ pub(super) fn lowest(ahead: &Lookahead, lines: &[LineKey], session: Session) -> 
     const OPENING: usize = 8;
 
     let of_line = |line: &LineKey| {
-        let own = queued(ahead).filter(|(key, _, it)| key == line && it.session == session);
+        let own = queued(ahead, |it| it.destination == line.destination)
+            .filter(|(key, _, it)| key == line && it.session == session);
         let numbers: Vec<_> = own.take(OPENING).map(|(.., packet)| packet.first).collect();
         let first = *numbers.first()?;
         numbers

@@ -69,6 +69,23 @@ impl Line {
     }
 
     pub fn place(&self, runs: &[Run], packet: &Packet<'_>) -> Place {
+        // Nearly always it follows the line's last packet, as a repeat or just where expected.
+        if let Some((at, run)) = runs.iter().enumerate().next_back()
+            && run.session == packet.session
+            && self
+                .track(run)
+                .is_some_and(|track| track.turn == self.packets)
+            && self
+                .distance(run, packet)
+                .is_ok_and(|distance| distance <= 1)
+        {
+            return Place::Run(at);
+        }
+        self.search(runs, packet)
+    }
+
+    #[cold]
+    fn search(&self, runs: &[Run], packet: &Packet<'_>) -> Place {
         let of_session = runs.iter().enumerate();
         let of_session = of_session.filter(|(_, run)| run.session == packet.session);
         let fits = of_session.map(|(index, run)| {

@@ -397,7 +397,10 @@ impl Feed {
     pub fn due(&self, now: u64) -> u64 {
         let hole = self.oldest_hole();
         let hole = hole.map(|(_, (_, since))| since.saturating_add(self.rules.patience));
-        let verdicts = self.runs.iter();
+        let verdicts = self
+            .runs
+            .iter()
+            .filter(|run| matches!(run.state, State::Probation { .. }));
         let verdicts = verdicts.map(|run| self.verdict(run, now, false).err().unwrap_or(now));
         let jumps = self
             .lines

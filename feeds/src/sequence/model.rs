@@ -78,7 +78,7 @@ struct World {
     arrivals: Vec<Arrival>,
     /// The messages of which a sound copy arrives.
     had: BTreeSet<Id>,
-    /// Whether messages arrive that are no feed's, which must be reported.
+    /// Whether packets arrive that are no feed's, so that something may be reported as dropped.
     has_strays: bool,
 }
 
@@ -227,7 +227,7 @@ impl World {
             self.arrive(time, old.feed, path, old.packet(number, number + 1));
         }
         self.arrive(time, old.feed, path, mold_end(&session, first + count));
-        self.has_strays |= count > 0;
+        self.has_strays = true;
     }
 
     fn capture(&self) -> Vec<u8> {
@@ -243,6 +243,10 @@ impl World {
             let mut frame = udp_frame(SocketAddrV4::new(ip.into(), port), &arrival.payload);
             if let Some(at) = arrival.flipped {
                 frame[PAYLOAD_AT + at] ^= 4;
+                // One checksum in this range passes for what offload leaves, and hides the damage.
+                if frame[PAYLOAD_AT - 2] >> 4 == 0xb {
+                    frame[PAYLOAD_AT - 2] = 0x70;
+                }
             }
             (arrival.time, frame)
         }))

@@ -117,3 +117,14 @@ fn a_datagram_that_lacks_a_fragment_is_dropped_and_spoils_no_other() {
     let (heard, counts) = read(&pcap(starts.chain(three).map(|frame| (0, frame))));
     assert_eq!((heard.all.len(), counts.incomplete), (1, 1000));
 }
+
+#[test]
+fn a_last_fragment_that_ends_before_others_is_of_another_datagram() {
+    let [long, short] = [200, 50].map(|len| fragments(&frame(&vec![1; len]), 7, 40));
+    let frames = [&long[3], &short[1], &long[3], &short[1], &short[0]];
+    let (heard, counts) = read(&pcap(frames.map(|frame| (0, frame.clone()))));
+    assert_eq!(
+        (heard.payloads(), counts.incomplete > 0),
+        (vec![&[1; 50][..]], true)
+    );
+}
