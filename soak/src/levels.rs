@@ -15,6 +15,11 @@ const GAUGES: [(&str, u64); 6] = [
     ("files in $VERBUS_DIR", 4),
 ];
 
+/// A subscriber remembers finished streams, to know a late copy for a repeat. That memory grows for
+/// longer than a run's first half.
+const STREAMS_REMEMBERED: u64 = 16_384;
+const BYTES_PER_STREAM: u64 = 400;
+
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Levels([u64; GAUGES.len()]);
 
@@ -102,9 +107,15 @@ impl History {
         now.combine(self.baseline(), u64::saturating_sub)
     }
 
-    /// The gauges on which `now` is too far above the baseline.
-    pub fn leaks(&self, now: Levels) -> Vec<String> {
-        let rises = GAUGES.into_iter().zip(self.baseline().0).zip(now.0);
+    /// The gauges on which `now` is too far above the baseline, for a process that has seen so many
+    /// `streams` finish.
+    pub fn leaks(&self, now: Levels, streams: u64) -> Vec<String> {
+        let remembered = streams.min(STREAMS_REMEMBERED) * BYTES_PER_STREAM / 1024;
+        let gauges = GAUGES.map(|(name, slack)| match name.starts_with("KiB") {
+            true => (name, slack + remembered),
+            false => (name, slack),
+        });
+        let rises = gauges.into_iter().zip(self.baseline().0).zip(now.0);
         rises
             .filter(|(((_, slack), before), after)| *after > before + slack)
             .map(|(((name, _), before), after)| format!("grew from {before} to {after} {name}"))

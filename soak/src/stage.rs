@@ -52,6 +52,7 @@ pub struct Stage<'a> {
 #[derive(Default)]
 struct Totals {
     fates: BTreeMap<Fate, u64>,
+    streams_stopped: u64,
     interruptions: u64,
     packets_dropped: u64,
     slowest_recovery: Duration,
@@ -285,11 +286,14 @@ impl<'a> Stage<'a> {
             let (mut highest, mut leaks) = ([Levels::default(); 3], Vec::new());
             for (name, now) in self.roll_call()? {
                 let history = &self.histories[name];
+                let is_its = |part: &&Part| part.name == name && part.is(Trait::Short);
+                let streams =
+                    self.totals.streams_stopped * u64::from(self.parts.iter().any(is_its));
                 let own = [history.0[0], now, history.growth(now)];
                 highest = std::array::from_fn(|index| highest[index].max(own[index]));
                 leaks.extend(
                     history
-                        .leaks(now)
+                        .leaks(now, streams)
                         .iter()
                         .map(|leak| format!("{name} {leak}")),
                 );
@@ -350,6 +354,7 @@ impl<'a> Stage<'a> {
             Report::Levels(levels) => process.levels = Some(*levels),
             Report::Stalled => self.is_calm = false,
             Report::Note(note) => self.note(format!("  {}: {note}", part.name)),
+            Report::Stopped { .. } => self.totals.streams_stopped += 1,
             Report::Interrupted { .. } => self.totals.interruptions += 1,
             Report::Run { fate, numbers, .. } => {
                 *self.totals.fates.entry(*fate).or_default() += numbers.end - numbers.start;
@@ -379,6 +384,7 @@ impl fmt::Display for Stage<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Totals {
             fates,
+            streams_stopped,
             interruptions,
             packets_dropped,
             slowest_recovery,
@@ -388,8 +394,8 @@ impl fmt::Display for Stage<'_> {
         let [sent, delivered, lost] = [Fate::Sent, Fate::Delivered, Fate::Lost].map(count);
         writeln!(
             f,
-            "  messages  {sent} sent; subscribers had {delivered} delivered, {lost} reported lost, \
-             {interruptions} interruptions"
+            "  messages  {sent} sent, {streams_stopped} streams stopped; subscribers had {delivered} \
+             delivered, {lost} reported lost, {interruptions} interruptions"
         )?;
         if !self.fabric.is_group() {
             let [asked, answered, never_sent, unknown] =
