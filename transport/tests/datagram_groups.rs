@@ -143,7 +143,7 @@ impl Subscriber {
     }
 
     fn held(&self) -> Vec<usize> {
-        self.links.values().map(|frames| frames.len() - 1).collect()
+        self.links.values().map(Vec::len).collect()
     }
 }
 
@@ -177,7 +177,7 @@ fn all_streams_together_hold_four_windows_and_a_few_frames_each() {
 
     // What they give back is there for the last.
     for link in 0..3 {
-        for frame in subscriber.links.get_mut(&link).unwrap().split_off(1) {
+        for frame in subscriber.links.get_mut(&link).unwrap().split_off(0) {
             subscriber.fabric.release(link, frame);
         }
     }
