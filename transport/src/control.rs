@@ -238,6 +238,9 @@ impl Drop for Control {
     }
 }
 
+/// Between turns of every task, while the system refuses to say which has work.
+const BLIND_PAUSE: std::time::Duration = std::time::Duration::from_millis(10);
+
 struct Scheduler {
     poll: Poll,
     orders: Arc<Orders>,
@@ -249,13 +252,18 @@ struct Scheduler {
 impl Scheduler {
     fn run(mut self) {
         let _ = self.orders.thread.set(gettid());
-        let mut events = Events::with_capacity(256);
+        let (mut events, mut has_failed) = (Events::with_capacity(256), false);
         loop {
             let next = self.timers.first();
             let timeout = next.map(|(due, _)| due.saturating_duration_since(Instant::now()));
             match self.poll.poll(&mut events, timeout) {
                 Err(error) if error.kind() != io::ErrorKind::Interrupted => {
-                    return log!(error, %error, "the control thread cannot wait");
+                    if !std::mem::replace(&mut has_failed, true) {
+                        log!(error, %error, "the control thread cannot wait, and polls instead");
+                    }
+                    std::thread::sleep(BLIND_PAUSE);
+                    (Vec::from_iter(self.tasks.keys().copied()).into_iter())
+                        .for_each(|id| self.step(id));
                 }
                 _ => {}
             }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 pub use verbus_proto::inbound::Delivery;
 pub use verbus_proto::stream::Origin;
-use verbus_proto::stream::{Arrival, Consumer, Source, Subscription, Waiting, distance};
+use verbus_proto::stream::{Arrival, Consumer, Counted, Source, Subscription, Waiting, distance};
 use verbus_proto::topic::Filter;
 
 use crate::counters::{Counter, Row};
@@ -104,8 +104,17 @@ impl Tally {
         }
     }
 
+    #[inline]
+    pub fn count(&mut self, counted: Counted) {
+        match counted {
+            Counted::Delivered(len) => self.row.count_received(1, len),
+            Counted::Lost(count) => self.row.add(Counter::Lost, count),
+            Counted::TooLarge(len) => self.warn_too_large(len),
+        }
+    }
+
     #[cold]
-    pub fn warn_too_large(&mut self, len: usize) {
+    fn warn_too_large(&mut self, len: usize) {
         let address = &self.site.address;
         let cause = passed_over(len, address.options.max_message).at(address);
         self.site.warn_once(&mut self.last_warning, cause);

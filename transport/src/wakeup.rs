@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Instant;
 
 use rustix::event::{EventfdFlags, eventfd};
@@ -71,6 +71,7 @@ pub(crate) struct Alarm {
     timer: OwnedFd,
     origin: Instant,
     rings_at: AtomicU64,
+    has_failed: AtomicBool,
     /// How many fabrics may be holding something.
     dependants: AtomicU32,
 }
@@ -82,6 +83,7 @@ impl Alarm {
             timer: fork::descriptor(|| timerfd_create(TimerfdClockId::Monotonic, flags))?,
             origin: Instant::now(),
             rings_at: AtomicU64::new(0),
+            has_failed: AtomicBool::new(false),
             dependants: AtomicU32::new(0),
         })
     }
@@ -107,7 +109,13 @@ impl Alarm {
             it_value,
         };
         // If it fails, the driver comes at its usual time.
-        let _ = rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &time);
+        let set = rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &time);
+        self.has_failed.store(set.is_err(), Relaxed);
+    }
+
+    /// Whether the last [`Alarm::set`] was refused, so that nobody may sleep on it alone.
+    pub fn has_failed(&self) -> bool {
+        self.has_failed.load(Relaxed)
     }
 
     /// Makes it ring now.

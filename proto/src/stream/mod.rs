@@ -18,6 +18,7 @@ mod notice;
 mod publication;
 mod relay;
 mod session;
+mod source;
 mod subscription;
 
 pub use absent::Absent;
@@ -27,7 +28,8 @@ pub use merge::{HOLD_MAX, STREAMS_REMEMBERED};
 pub use notice::{NOTICE_LEN_MAX, Origin};
 pub use publication::{Lost, Publication, Start, start_of};
 pub use relay::{RELAYED_MAX, Refusal, Relay};
-pub use subscription::{BLOCKED_AFTER, Consumer, READ_AHEAD_MAX, Read, Source, Subscription};
+pub use source::{Counted, Read, Source};
+pub use subscription::{BLOCKED_AFTER, Consumer, READ_AHEAD_MAX, Subscription};
 
 /// What a subscriber is told of a session before its first record.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -8,68 +8,17 @@ use super::arrivals::Remains;
 use super::merge::{HOLD_MAX, Merge};
 use super::notice::Origin;
 use super::session::Session;
-use crate::inbound::{Bindings, Delivery, Inbound};
-use crate::record::{Malformed, Record};
+use super::source::{Counted, Read, Source};
+use crate::inbound::{Delivery, Inbound};
+use crate::record::Malformed;
 use crate::repair::{MILLISECOND, Nanos};
-use crate::topic::{Filter, Topic};
+use crate::topic::Filter;
 
 /// Bounds a poll of a source that has much to read and nothing wanted.
 const STEPS_MAX: usize = 1024;
 
 /// Relays that were lost, and are remembered in case they are reached again.
 const PARKED_MAX: usize = 1024;
-
-/// What a source has next.
-#[derive(Debug)]
-pub enum Read<'a> {
-    /// Always first. Messages are owed from number `owed`, and come from number `first`.
-    #[allow(missing_docs, reason = "described above")]
-    Start { owed: u64, first: u64 },
-    /// A record.
-    Record(Record<'a>),
-    /// The start of a record whose body has this many bytes, over the limit.
-    TooLarge(Record<'a>, usize),
-    /// Nothing, for now.
-    Empty,
-    /// Nothing more, and what was wrong with its bytes if that is why.
-    Broken(Option<Malformed>),
-}
-
-/// One session's records from some number on: a ring, a link, a group.
-pub trait Source {
-    /// The fast path. Delivers up to `limit` ordinary messages with their numbers, moving
-    /// `inbound` along, and stops before anything else. Returns how many, and whether it ran dry.
-    fn run(
-        &mut self,
-        inbound: &mut Inbound,
-        limit: usize,
-        deliver: impl FnMut(&Topic, u64, &[u8]),
-    ) -> (usize, bool);
-
-    /// Takes whatever is next. A source that names topics apart from its records adds them.
-    fn read(&mut self, bindings: &mut Bindings) -> Read<'_>;
-
-    /// Hears that a message of `len` bytes from [`Source::read`] was delivered.
-    fn count(&mut self, _len: usize) {}
-
-    /// Hears of a gap that it has caused.
-    fn count_lost(&mut self, _count: u64) {}
-
-    /// Hears of a message of `len` bytes that is over the limit.
-    fn note_too_large(&mut self, _len: usize) {}
-
-    /// Hears that everything before number `next` is done with, and whether that is the end.
-    fn progress(&mut self, next: u64, has_ended: bool);
-
-    /// Whether [`Source::read`] has anything but `Empty`.
-    fn is_ready(&self) -> bool;
-
-    /// Whether its publisher is known to have gone, so that only what is here remains.
-    fn is_gone(&self) -> bool;
-
-    /// Lets go of it, after `Broken` or its bytes' `fault`.
-    fn close(self, has_ended: bool, fault: Option<Malformed>);
-}
 
 #[derive(Debug)]
 struct Reading<S> {
@@ -439,7 +388,7 @@ impl<S: Source> Subscription<S> {
                         bytes,
                     };
                     deliver(&origin, message);
-                    reading.source.count(len);
+                    reading.source.count(Counted::Delivered(len));
                 }
                 if !reading.is_fast {
                     reading.settle(&mut self.merge);
@@ -457,7 +406,7 @@ impl<S: Source> Subscription<S> {
             }
             (Ok(Some(Delivery::TooLarge { sequence, len })), Some(session)) => {
                 session.lose_one(sequence);
-                reading.source.note_too_large(len);
+                reading.source.count(Counted::TooLarge(len));
                 Ok(())
             }
             (Ok(Some(Delivery::End)), Some(_)) => {
@@ -513,7 +462,7 @@ impl<S: Source> Subscription<S> {
             let is_taken = self.merge.step(key, &step, may_wait, clock);
             for (_, item) in self.merge.items.range(before..) {
                 if let Delivery::Gap { count, .. } = item {
-                    reading.source.count_lost(*count);
+                    reading.source.count(Counted::Lost(*count));
                 }
             }
             self.has_chores = true;

@@ -84,7 +84,8 @@ impl Subscriber {
             let (about, now) = (sender.about, world.now);
             let last = self.links.get(&about.id).map(|(_, link)| link.borrow());
             // It redials in every other tick.
-            if last.as_ref().is_some_and(|link| !link.is_down) || (now / TICK ^ self.id) & 1 == 0 {
+            if last.as_ref().is_some_and(|link| !link.is_down) || ((now / TICK) ^ self.id) & 1 == 0
+            {
                 continue;
             }
             let hello = Hello {

@@ -46,12 +46,15 @@ impl<S: AsFd, T> Watched<S, T> {
         (socket, value)
     }
 
-    /// The sockets that have got input or hung up since the last call, each once.
+    /// The sockets that have got input or hung up since the last call, each once. If the system
+    /// will not say, that is all of them.
     pub fn stirred(&mut self) -> Vec<usize> {
         let mut keys = Vec::new();
         // Each socket is queued at most once, so this many rounds reach all that are queued now.
         for _ in 0..self.all.len().div_ceil(self.events.capacity()) {
-            let _ = self.poll.poll(&mut self.events, Some(Duration::ZERO));
+            if (self.poll.poll(&mut self.events, Some(Duration::ZERO))).is_err() {
+                return self.all.iter().map(|(key, _)| key).collect();
+            }
             keys.extend(self.events.iter().map(|event| event.token().0));
             if self.events.is_empty() {
                 break;

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use verbus_proto::inbound::{Bindings, Inbound};
 use verbus_proto::record::Malformed;
-use verbus_proto::stream::{Read, Source};
+use verbus_proto::stream::{Counted, Read, Source};
 use verbus_proto::topic::Topic;
 
 use super::frames::Frames;
@@ -94,16 +94,8 @@ impl Source for LinkSource {
     }
 
     #[inline]
-    fn count(&mut self, len: usize) {
-        self.tally.row.count_received(1, len);
-    }
-
-    fn count_lost(&mut self, count: u64) {
-        self.tally.row.add(Counter::Lost, count);
-    }
-
-    fn note_too_large(&mut self, len: usize) {
-        self.tally.warn_too_large(len);
+    fn count(&mut self, counted: Counted) {
+        self.tally.count(counted);
     }
 
     fn progress(&mut self, next: u64, has_ended: bool) {

@@ -89,7 +89,7 @@ impl Doorbell {
             self.alarm.set(now, delay);
         }
         network.doorbell = Some(Arc::clone(&self.alarm));
-        true
+        !self.alarm.has_failed()
     }
 
     /// Watches just these, and returns whether the kernel took them all.

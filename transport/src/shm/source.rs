@@ -5,12 +5,11 @@ use std::time::Instant;
 use verbus_mempool::ring::{self, Memory, Reader};
 use verbus_proto::inbound::{Bindings, Inbound};
 use verbus_proto::record::{self, Kind, Malformed, Record};
-use verbus_proto::stream::{NOTICE_LEN_MAX, Read, Source};
+use verbus_proto::stream::{Counted, NOTICE_LEN_MAX, Read, Source};
 use verbus_proto::topic::Topic;
 
 use super::ring_end::Gone;
 use super::slip::Slip;
-use crate::counters::Counter;
 use crate::error::protocol;
 use crate::site::Presence;
 use crate::subscriber::Tally;
@@ -168,16 +167,8 @@ impl Source for RingSource {
     }
 
     #[inline]
-    fn count(&mut self, len: usize) {
-        self.tally.row.count_received(1, len);
-    }
-
-    fn count_lost(&mut self, count: u64) {
-        self.tally.row.add(Counter::Lost, count);
-    }
-
-    fn note_too_large(&mut self, len: usize) {
-        self.tally.warn_too_large(len);
+    fn count(&mut self, counted: Counted) {
+        self.tally.count(counted);
     }
 
     fn progress(&mut self, next: u64, has_ended: bool) {

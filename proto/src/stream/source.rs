@@ -1,0 +1,62 @@
+//! What a fabric supplies for a subscription to read.
+
+use crate::inbound::{Bindings, Inbound};
+use crate::record::{Malformed, Record};
+use crate::topic::Topic;
+
+/// What a source has next.
+#[derive(Debug)]
+pub enum Read<'a> {
+    /// Always first. Messages are owed from number `owed`, and come from number `first`.
+    #[allow(missing_docs, reason = "described above")]
+    Start { owed: u64, first: u64 },
+    /// A record.
+    Record(Record<'a>),
+    /// The start of a record whose body has this many bytes, over the limit.
+    TooLarge(Record<'a>, usize),
+    /// Nothing, for now.
+    Empty,
+    /// Nothing more, and what was wrong with its bytes if that is why.
+    Broken(Option<Malformed>),
+}
+
+/// Something for a source's statistics.
+#[derive(Debug, Clone, Copy)]
+pub enum Counted {
+    /// A message of this many bytes was delivered.
+    Delivered(usize),
+    /// It has caused a gap of this many messages.
+    Lost(u64),
+    /// A message of this many bytes is over the limit.
+    TooLarge(usize),
+}
+
+/// One session's records from some number on: a ring, a link, a group.
+pub trait Source {
+    /// The fast path. Delivers up to `limit` ordinary messages with their numbers, moving
+    /// `inbound` along, and stops before anything else. Returns how many, and whether it ran dry.
+    fn run(
+        &mut self,
+        inbound: &mut Inbound,
+        limit: usize,
+        deliver: impl FnMut(&Topic, u64, &[u8]),
+    ) -> (usize, bool);
+
+    /// Takes whatever is next. A source that names topics apart from its records adds them.
+    fn read(&mut self, bindings: &mut Bindings) -> Read<'_>;
+
+    /// Hears what came of [`Source::read`].
+    fn count(&mut self, _counted: Counted) {}
+
+    /// Hears that everything before number `next` is done with, and whether that is the end.
+    fn progress(&mut self, next: u64, has_ended: bool);
+
+    /// Whether [`Source::read`] has anything but `Empty`.
+    fn is_ready(&self) -> bool;
+
+    /// Whether its publisher is known to have gone, so that only what is here remains.
+    fn is_gone(&self) -> bool;
+
+    /// Lets go of it, after `Broken` or its bytes' `fault`.
+    fn close(self, has_ended: bool, fault: Option<Malformed>);
+}
