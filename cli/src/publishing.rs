@@ -114,7 +114,9 @@ impl Session {
     /// Ends the stream if `sending` went well, and otherwise breaks it off, so that no subscriber
     /// takes a part for the whole. It fails if one that was waited for was lost on the way.
     pub fn end_stream(&self, sending: Result<()>) -> Result<()> {
-        let outcome = sending.and_then(|()| self.drain());
+        // What came before a fault in the input is still owed.
+        let has_given_up = self.has_timed_out.get() || matches!(sending, Err(Failure::Stopped));
+        let outcome = sending.and(if has_given_up { Ok(()) } else { self.drain() });
         let closed = match outcome {
             Ok(()) => self.node.close(),
             Err(_) => self.node.abort(),

@@ -1,5 +1,6 @@
 //! A command's node, and waiting on it in a way that heeds Ctrl-C and reports peers.
 
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use verbus::{Context, Event, Node, Signal, Waitable};
@@ -14,6 +15,7 @@ pub struct Session {
     /// `--timeout`, or `Duration::MAX`.
     pub timeout: Duration,
     pub is_lossless: bool,
+    pub has_timed_out: Cell<bool>,
     /// If not, of all events only warnings are printed.
     pub reports_peers: bool,
     stop: Signal,
@@ -31,6 +33,7 @@ impl Session {
             stop: stop::signal(&node),
             timeout: common.timeout.unwrap_or(Duration::MAX),
             is_lossless: address::is_lossless(address),
+            has_timed_out: Cell::new(false),
             reports_peers: true,
             node,
         })
@@ -79,6 +82,7 @@ impl Session {
     pub fn time_left(&self, since: Instant, what: impl FnOnce() -> String) -> Result<Duration> {
         let left = self.timeout.checked_sub(since.elapsed());
         left.ok_or_else(|| {
+            self.has_timed_out.set(true);
             let (address, timeout) = (self.node.address(), self.timeout);
             Failure::new(format!(
                 "{address}: timed out after {timeout:?} waiting for {}",

@@ -88,6 +88,21 @@ on!(shm, tcp => fn a_stalled_subscriber_loses_nothing_by_default(host: &Host) {
     frozen.finish().exits(0).prints(flood);
 });
 
+on!(shm, tcp => fn a_stalled_subscriber_gets_all_that_came_before_broken_input(host: &Host) {
+    let whole = crate::harness::records(2, [2000; 6000]);
+    host.write("cut", [&whole[..], b"\0\x09abc"].concat());
+    let mut publisher = host.start("pub @linger=10ms&ring=32MiB t cut --format len16 --wait-for 2");
+    let frozen = host.start("sub @ t --until-end --format len16");
+    publisher.await_notice("connected");
+    frozen.await_notice("connected").signal(Signal::STOP);
+    let _starter = host.start("sub @ other");
+    let start = std::time::Instant::now();
+    crate::harness::wait_until(String::new, || !publisher.is_running() || start.elapsed().as_secs() > 1);
+    frozen.signal(Signal::CONT);
+    frozen.finish().exits(1).prints(whole);
+    publisher.finish().exits(1).says("after 3 of its 9");
+});
+
 on!(shm, tcp => fn a_stalled_subscriber_is_named_when_the_time_is_up(host: &Host) {
     let flood = write_flood(host);
     let mut publisher = host.start("pub @linger=10ms t --timeout 0.5");

@@ -21,11 +21,17 @@ const PACKETS_PER_POLL: usize = 32;
 /// The nanoseconds that a second line has to fill a hole before a server is asked.
 const OTHER_LINE_DELAY: u64 = 1_000_000;
 
+/// The nanoseconds of silence after which a line joins again. An interface that is deleted takes its
+/// memberships with it, and an exchange sends a heartbeat each second.
+const REJOIN_AFTER: u64 = 2_000_000_000;
+
 /// Receives a feed. Call [`Receiver::poll`], and [`Receiver::wait`] whenever that finds nothing.
 pub struct Receiver {
     address: Address,
     /// One for each line, then one for the servers if there are any.
     sockets: Vec<UdpSocket>,
+    /// When each line last had a packet, or joined.
+    heard_at: [u64; 2],
     feed: Feed,
     symbols: Symbols,
     requests: Requests,
@@ -65,6 +71,7 @@ impl Receiver {
         }
         Ok(Self {
             sockets,
+            heard_at: [0; 2],
             feed,
             symbols: symbols.unwrap_or_default(),
             requests: Requests::new(if address.lines.len() > 1 {
@@ -113,7 +120,23 @@ impl Receiver {
             .expire(now, &mut Output::new(sink, counts, &self.symbols))?;
         self.is_ended = self.feed.take_end() || self.feed.is_ended(now);
         self.ask(counts);
+        self.rejoin(now);
         Ok(packets)
+    }
+
+    fn rejoin(&mut self, now: u64) {
+        for (index, line) in self.address.lines.iter().enumerate() {
+            if now < self.heard_at[index] + REJOIN_AFTER {
+                continue;
+            }
+            self.heard_at[index] = now;
+            // The new socket gets whatever comes from here on, so the old one may go if it is empty.
+            if let Ok((socket, _)) = sockets::join(line)
+                && self.sockets[index].peek(&mut [0]).is_err()
+            {
+                self.sockets[index] = socket;
+            }
+        }
     }
 
     /// Takes one packet from a socket, and returns whether it had one.
@@ -138,6 +161,9 @@ impl Receiver {
             _ => false,
         };
         let is_line = index < self.address.lines.len();
+        if is_line {
+            self.heard_at[index] = now;
+        }
         let out = &mut Output::new(sink, counts, &self.symbols);
         match Packet::mold(&self.buffer[..len]) {
             None => {
@@ -198,7 +224,7 @@ impl Receiver {
         let (now, hole) = (self.now(), self.feed.hole());
         let hole = hole.filter(|_| !self.address.servers.is_empty());
         let due = hole.map_or(u64::MAX, |hole| self.requests.due(&hole));
-        let due = due.min(self.feed.due(now));
+        let due = due.min(self.feed.due(now)).min(now + REJOIN_AFTER);
         let left = timeout.min(Duration::from_nanos(due.saturating_sub(now)));
         // There are at most three, and naming the last again does no harm.
         let mut fds = [0, 1, 2].map(|index| {

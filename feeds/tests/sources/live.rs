@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use verbus_feeds::Counts;
 use verbus_feeds::live::{Address, Receiver};
 use verbus_feeds::synthetic::{Heard, mold_end, mold_packet};
-use verbus_lab::namespaces::{host, in_private_network};
+use verbus_lab::namespaces::{host, in_private_network, sh};
 
 use crate::{SESSION, day};
 
@@ -103,6 +103,27 @@ fn the_b_line_may_be_the_same_group_on_another_interface() {
             assert_eq!((feed.heard.all.len(), feed.counts.duplicates), (2, 0));
         });
         listening.join().unwrap();
+    });
+}
+
+#[test]
+fn a_line_is_joined_again_when_its_interface_comes_back() {
+    in_private_network(|| {
+        let make = "ip link add feed0 type veth peer name feed1
+            ip link set feed0 up; ip link set feed1 up; ip address add 203.0.113.9/24 dev feed0";
+        sh(make);
+        let (all, mut feed) = (day(2), Feed::join("iface=feed0"));
+        let exchange = || UdpSocket::bind("203.0.113.9:0").unwrap();
+        feed.exchange = exchange();
+        feed.send(A, &mold_packet(SESSION, 1, &all[..1]));
+        sh(&format!("ip link delete feed0; {make}"));
+        let exchange = exchange();
+        feed.run_to_end(|| {
+            for packet in [mold_packet(SESSION, 2, &all[1..]), mold_end(SESSION, 3)] {
+                exchange.send_to(&packet, A).unwrap();
+            }
+        });
+        assert_eq!(feed.heard.payloads(), all);
     });
 }
 
