@@ -99,10 +99,11 @@ feed() {
   else
     start market-data 'bridge "' 2>notices
     start market-data 'verbus record'
-    start market-data order_book >books
+    manual market-data order_book >books &
     wait_until has 2 'subscriber .* connected' notices
     barrier bridged
-    wait_until test -s books
+    wait $!
+    test -s books
     wait_until has 1 itch.A day.mcap
   fi
 }
