@@ -48,7 +48,7 @@ impl Subscriber {
         self.inner.poll(
             limit,
             #[inline(always)]
-            |origin, delivery| Item::with(origin, delivery, &mut handle),
+            move |origin, delivery| Item::with(origin, delivery, &mut handle),
         )
     }
 

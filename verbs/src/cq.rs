@@ -80,15 +80,38 @@ impl Cq {
     /// Takes the completions that are ready, as many as `batch` holds. Never waits.
     #[inline]
     pub fn poll<'a>(&self, batch: &'a mut CompletionBatch) -> Result<&'a [Completion]> {
+        let count = self.fill(batch);
+        Self::check(count).map(|count| &batch.0[..count])
+    }
+
+    /// The same for a caller that hopes for exactly one. Otherwise it gets how many `batch` has.
+    #[inline(always)]
+    pub fn poll_one<'a>(
+        &self,
+        batch: &'a mut CompletionBatch,
+    ) -> std::result::Result<&'a Completion, Result<usize>> {
+        match self.fill(batch) {
+            1 => Ok(&batch.0[0]),
+            count => Err(Self::check(count)),
+        }
+    }
+
+    #[inline(always)]
+    fn fill(&self, batch: &mut CompletionBatch) -> i32 {
         let entries = batch.0.as_mut_ptr().cast();
         // SAFETY: every provider can poll. `Completion` is a transparent `ibv_wc`, and the batch
         // holds that many.
-        let count = unsafe {
+        unsafe {
             let poll = (*(*self.as_raw()).context).ops.poll_cq.unwrap_unchecked();
             poll(self.as_raw(), CompletionBatch::LEN as _, entries)
-        };
+        }
+    }
+
+    #[inline(always)]
+    fn check(count: i32) -> Result<usize> {
         // A negative count is out of range too.
-        batch.0.get(..count as usize).ok_or(Error {
+        let count = Some(count as usize).filter(|count| *count <= CompletionBatch::LEN);
+        count.ok_or(Error {
             call: "ibv_poll_cq",
             errno: libc::EIO,
         })

@@ -130,8 +130,8 @@ type Items = VecDeque<(Origin, Delivery<'static>)>;
 pub(super) struct Merge {
     /// What the application has yet to be given, before any further message.
     pub items: Items,
-    /// That of the relay that they are for, which needs openings and withdrawals too.
-    pub mark: Option<u128>,
+    /// That of the relay that they are for, which needs openings and withdrawals too, or 0.
+    pub mark: u128,
     /// How many of the sources are relays.
     pub relays: usize,
     pub open: usize,
@@ -174,7 +174,7 @@ impl Merge {
 
     /// Whether this copy is our own relay's, come round a loop.
     fn is_echo(&self, copy: Origin) -> bool {
-        self.mark.is_some_and(|mark| copy.path & mark == mark)
+        (self.mark != 0 && copy.path & self.mark == self.mark)
             && self.streams.contains_key(&copy.stream)
     }
 
@@ -219,7 +219,7 @@ impl Merge {
         let stream = self.streams.entry(id).or_default();
         for (index, Track { origin, .. }) in stream.tracks.iter().enumerate() {
             let is_same = |other: Origin| other.scope == origin.scope;
-            if (self.mark.is_some() && stream.is_open && !stream.has_ended(*origin))
+            if (self.mark != 0 && stream.is_open && !stream.has_ended(*origin))
                 && !stream.tracks[..index].iter().any(|it| is_same(it.origin))
                 && let Some(range) = stream.ranges.iter().find(|it| is_same(it.origin))
             {
@@ -369,9 +369,9 @@ impl Merge {
         let item = match finish {
             Finish::Ended => Some(Delivery::End),
             // A late copy repeats the break too.
-            Finish::Interrupted if is_told && self.mark.is_none() => None,
+            Finish::Interrupted if is_told && self.mark == 0 => None,
             Finish::Interrupted => Some(Delivery::Interrupted),
-            Finish::Withdrawn => self.mark.map(|_| Delivery::Withdrawn),
+            Finish::Withdrawn => (self.mark != 0).then_some(Delivery::Withdrawn),
         };
         self.items.extend(item.map(|item| (Origin::of(id), item)));
     }

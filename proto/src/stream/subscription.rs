@@ -42,7 +42,31 @@ struct Reading<S> {
     read_ahead: usize,
 }
 
-impl<S> Reading<S> {
+impl<S: Source> Reading<S> {
+    /// The fast path. See [`Source::run`].
+    #[inline(always)]
+    fn run(
+        &mut self,
+        limit: usize,
+        deliver: &mut impl FnMut(&Origin, Delivery<'_>),
+    ) -> (usize, bool) {
+        let (origin, offset) = (&self.origin, self.offset);
+        self.source.run(
+            &mut self.inbound,
+            limit,
+            #[inline(always)]
+            |topic, number, bytes| {
+                let sequence = number.wrapping_add(offset);
+                let message = Delivery::Message {
+                    topic,
+                    sequence,
+                    bytes,
+                };
+                deliver(origin, message);
+            },
+        )
+    }
+
     /// Brings the session and the merge up to date, and takes the fast path if it may.
     fn settle(&mut self, merge: &mut Merge) {
         let next = self.inbound.next;
@@ -127,12 +151,12 @@ impl<S: Source> Subscription<S> {
     /// Says who the next polls are for.
     pub fn set_consumer(&mut self, consumer: Consumer) {
         (self.merge.mark, self.is_blocked) = match consumer {
-            Consumer::Application => (None, false),
+            Consumer::Application => (0, false),
             Consumer::Relay(mark) => {
                 self.readings.iter_mut().for_each(|it| it.read_ahead = 0);
-                (Some(mark), false)
+                (mark, false)
             }
-            Consumer::BlockedRelay(mark) => (Some(mark), true),
+            Consumer::BlockedRelay(mark) => (mark, true),
         };
         self.has_chores |= self.is_blocked;
     }
@@ -209,8 +233,24 @@ impl<S: Source> Subscription<S> {
     }
 
     /// Hands up to `limit` items to `deliver`, and returns how many.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self, limit: usize, mut deliver: impl FnMut(&Origin, Delivery<'_>)) -> usize {
+        let mut count = 0;
+        if let [only] = &mut self.readings[..]
+            && only.is_fast
+            && !self.has_chores
+        {
+            let is_dry;
+            (count, is_dry) = only.run(limit, &mut deliver);
+            if is_dry || count == limit {
+                return count;
+            }
+        }
+        count + self.poll_each(limit - count, deliver)
+    }
+
+    #[inline(never)]
+    fn poll_each(&mut self, limit: usize, mut deliver: impl FnMut(&Origin, Delivery<'_>)) -> usize {
         let (mut left, deliver) = (limit, &mut deliver);
         if self.has_chores {
             left -= self.do_chores(limit, deliver);
@@ -228,21 +268,7 @@ impl<S: Source> Subscription<S> {
             loop {
                 let reading = &mut self.readings[self.turn];
                 if reading.is_fast {
-                    let (origin, offset) = (&reading.origin, reading.offset);
-                    let (count, is_dry) = reading.source.run(
-                        &mut reading.inbound,
-                        left,
-                        #[inline(always)]
-                        |topic, number, bytes| {
-                            let sequence = number.wrapping_add(offset);
-                            let message = Delivery::Message {
-                                topic,
-                                sequence,
-                                bytes,
-                            };
-                            deliver(origin, message);
-                        },
-                    );
+                    let (count, is_dry) = reading.run(left, deliver);
                     left -= count;
                     if is_dry || left == 0 {
                         break;

@@ -75,7 +75,7 @@ pub(super) struct Stream {
     pub broadcast: Option<Broadcast>,
     pub group_row: Option<ListedPeer>,
     pub roster: Arc<Roster>,
-    absent: Absent,
+    absent: Box<Absent>,
     next_sample: Instant,
 }
 
@@ -271,7 +271,7 @@ impl Network {
             broadcast: None,
             group_row: None,
             roster: Arc::clone(roster),
-            absent: Absent::default(),
+            absent: Box::default(),
             next_sample: born,
         });
         self.start_broadcast(key, attempt);

@@ -87,25 +87,32 @@ impl Direct {
 
     /// # Safety
     /// See [`Direct`].
-    #[cold]
-    #[inline(never)]
+    #[inline(always)]
     unsafe fn with_engine(&mut self, work: fn(&mut Engine, Slot)) {
+        cold();
         // SAFETY: both live until the link is closed, and the link is read first.
         unsafe {
-            let slot = self.link.as_ref().wire;
-            work(self.engine.as_mut(), slot);
+            let slot = self.link_anew().as_ref().wire;
+            std::hint::black_box(work)(self.engine.as_mut(), slot);
         }
+    }
+
+    /// The link, read where it is needed so that no register holds it across a call.
+    #[inline(always)]
+    fn link_anew(&self) -> NonNull<Link> {
+        // SAFETY: it is a reference.
+        unsafe { std::ptr::read_volatile(&self.link) }
     }
 
     /// Leaves the result of a poll for the fabric's next.
     ///
     /// # Safety
     /// See [`Direct`].
-    #[cold]
-    #[inline(never)]
+    #[inline(always)]
     unsafe fn leave(&mut self, count: verbus_verbs::Result<usize>) {
+        cold();
         // SAFETY: both live until the link is closed, and nothing else has them now.
-        unsafe { self.polled.as_mut().early = Some((self.link.as_ref().site, count)) };
+        unsafe { self.polled.as_mut().early = Some((self.link_anew().as_ref().site, count)) };
     }
 
     /// Polls the link's queue. If all that it finds is a frame of this link's, `take` gets the
@@ -123,15 +130,16 @@ impl Direct {
     ) -> Option<(T, bool)> {
         // SAFETY: all live until the link is closed, and nothing else has them now.
         let (endpoint, polled) = unsafe { (self.endpoint.as_mut(), self.polled.as_mut()) };
-        let completions = endpoint.cq.poll(&mut polled.batch);
-        let Ok([completion]) = completions else {
-            let count = completions.map(<[_]>::len);
-            // SAFETY: as above, and those borrows have ended.
-            unsafe { self.leave(count) };
-            return None;
+        let completion = match endpoint.cq.poll_one(&mut polled.batch) {
+            Ok(completion) => completion,
+            Err(count) => {
+                // SAFETY: as above, and those borrows have ended.
+                unsafe { self.leave(count) };
+                return None;
+            }
         };
         // SAFETY: as above.
-        let link = unsafe { self.link.as_mut() };
+        let link = unsafe { self.link_anew().as_mut() };
         let staged = endpoint.receives.staged();
         let mut taken = None;
         if completion.status() == Status::SUCCESS
@@ -168,3 +176,8 @@ impl Direct {
         Some((taken, true))
     }
 }
+
+/// Marks its caller's path as rare.
+#[cold]
+#[inline]
+fn cold() {}
