@@ -119,7 +119,7 @@ impl Stream {
         Ok(outlet)
     }
 
-    /// Lets go of a topic that [`Stream::bind`] gave, so that its id can be used again.
+    /// Lets go of a topic that `bind` gave, so that its id can be used again.
     pub fn release(&self, topic: u32) {
         self.released.borrow_mut().push(topic);
     }

@@ -1,7 +1,7 @@
 //! Publishers, bridges and subscribers that come, go, stall and are cut off.
 //!
 //! Each address has any number of sessions, and each subscriber a link to every one. All between
-//! the links and the applications is the real thing, and an [oracle](oracle) checks what each
+//! the links and the applications is the real thing, and an oracle checks what each
 //! subscriber gets against what it was owed.
 
 mod host;
