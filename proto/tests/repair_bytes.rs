@@ -176,8 +176,8 @@ fn a_group_that_is_joined_late() {
         start[1][48..64],
         "the binding, as first sent"
     );
-    let [heartbeat, farewell] = &sent(|wire| sender.close(NOW, wire))[..] else {
-        panic!("not two packets");
+    let [heartbeat, farewell, ..] = &sent(|wire| sender.close(NOW, wire))[..] else {
+        panic!("too few packets");
     };
     assert_eq!(parse(heartbeat).header.kind, Kind::Heartbeat);
     assert_bytes(

@@ -10,6 +10,7 @@ conformance! {
         a_drop_delivers_what_was_accepted_and_then_interrupts,
         a_message_has_the_position_that_its_publisher_told,
         a_subscriber_is_complete_only_if_no_stream_broke;
+    network: a_close_that_fails_for_one_subscriber_still_ends_the_others_stream;
     [Shm Udp Group]: a_subscriber_is_done_only_when_every_publisher_is;
 }
 
@@ -62,6 +63,19 @@ fn a_subscriber_is_complete_only_if_no_stream_broke(place: &Place) {
     drop(source);
     assert_eq!(feed.read_until_done(), [End, Messages(0..1), Interrupted]);
     assert!(!feed.subscriber.is_complete());
+}
+
+fn a_close_that_fails_for_one_subscriber_still_ends_the_others_stream(place: &Place) {
+    let (mut source, mut paused) = place.pair("ring=64KiB&linger=1s");
+    let reader = place.reader("");
+    source.await_subscribers(2);
+    source.send_until_held(2000);
+    source.node.close().unwrap_err();
+    assert_eq!(
+        reader.join().unwrap().seen(),
+        [Messages(0..source.next), End]
+    );
+    assert_eq!(paused.read_stops(1).last(), Some(&Interrupted));
 }
 
 fn a_subscriber_is_done_only_when_every_publisher_is(place: &Place) {

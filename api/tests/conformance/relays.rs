@@ -17,6 +17,7 @@ conformance! {
         a_finite_relay_is_done_only_when_it_closes;
     [Shm Udp Group]:
         two_bridges_deliver_each_message_once,
+        a_gap_in_one_relay_waits_for_the_other_but_not_for_ever,
         bridges_with_different_patterns_both_deliver,
         a_loop_of_bridges_dies_out;
     [Shm]: a_loop_of_bridges_that_is_full_both_ways_goes_on;
@@ -182,6 +183,34 @@ fn two_bridges_deliver_each_message_once(place: &Place) {
     source.send(500, 100);
     source.close();
     assert_eq!(feed.read_until_done(), [Messages(0..1500), End]);
+}
+
+fn a_gap_in_one_relay_waits_for_the_other_but_not_for_ever(place: &Place) {
+    let (mut feed, stream) = (place.feed(""), StreamId::random());
+    let nodes = [(); 2].map(|()| place.node(""));
+    let [mut lossy, mut slow] = nodes.each_ref().map(|node| node.relay().unwrap());
+    for (relay, count) in [(&mut lossy, 1), (&mut slow, 2)] {
+        relay.wait_for_subscribers(1, PATIENCE).unwrap();
+        send(relay, stream, 0..count, 8);
+        relay.flush().unwrap();
+        feed.read_to(count);
+    }
+    let position = Position {
+        stream,
+        sequence: 1,
+    };
+    lossy.send_gap(position, 9).unwrap();
+    send(&mut lossy, stream, 10..11, 8);
+    lossy.flush().unwrap();
+    feed.subscriber.wait(MOMENT * 10);
+    feed.poll();
+    send(&mut slow, stream, 2..6, 8);
+    slow.flush().unwrap();
+    feed.read_to(11);
+    assert_eq!(
+        feed.heard.seen(),
+        [Messages(0..6), Gap(6..10), Messages(10..11)]
+    );
 }
 
 fn bridges_with_different_patterns_both_deliver(place: &Place) {
