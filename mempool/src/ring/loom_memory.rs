@@ -136,6 +136,8 @@ impl Place {
         }
     }
 
+    pub(super) fn prefetch(self) {}
+
     pub(super) fn prefetch_for_writing(self, _: usize) {}
 }
 

@@ -400,6 +400,16 @@ impl Place {
         Bytes(unsafe { self.0.add(8) }, len)
     }
 
+    /// Starts fetching its line.
+    #[inline(always)]
+    pub(super) fn prefetch(self) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a hint, which changes nothing that a program can see.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(self.0.cast());
+        }
+    }
+
     /// Starts taking a later line from the readers that cached it on the last lap.
     #[inline(always)]
     pub(super) fn prefetch_for_writing(self, _ahead: usize) {

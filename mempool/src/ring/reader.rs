@@ -92,6 +92,12 @@ impl Reader {
         self.len_max = self.len_max.max(len_max);
     }
 
+    /// Starts fetching the next record's line, so that the next poll does not begin with a miss.
+    #[inline(always)]
+    pub fn prefetch(&self) {
+        self.memory.place(self.position).prefetch();
+    }
+
     /// The topic id of the next record, if that is a message.
     pub fn next_topic(&self) -> Option<u32> {
         let is_message = |header: &Header| matches!(header.kind(), Kind::MESSAGE | Kind::LARGE);

@@ -110,6 +110,9 @@ impl Source for RingSource {
             if left < left_before {
                 (self.tally.row).count_received(left_before - left, bytes_read);
             }
+            if left == 0 {
+                reader.prefetch();
+            }
             let is_dry = ran_dry || (left > 0 && !reader.is_ready());
             if (is_dry || reader.must_publish()) && reader.publish(*next) {
                 self.writer.wake();
