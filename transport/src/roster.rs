@@ -9,7 +9,7 @@ use verbus_proto::stream::{About, Control, Lost, Publication, Start};
 
 use crate::address::Slow;
 use crate::counters::{Counter, Row};
-use crate::events::{Event, LostSubscriber, Peer};
+use crate::events::{Event, LostSubscriber, Peer, StreamId};
 use crate::runtime::lock;
 use crate::site::Site;
 
@@ -50,7 +50,7 @@ impl Roster {
 
     /// The session's name in the statistics.
     pub fn name(&self) -> String {
-        format!("{:016x}", self.about.id)
+        StreamId(self.about.id).to_string()
     }
 
     /// The number of the next message.

@@ -126,10 +126,11 @@ impl Sink for Bridge<'_> {
     }
 
     fn flush(&mut self) -> Result<()> {
-        // Waiting for room here, without reading, could hold up a loop of bridges for good.
-        if self.relay.flush() != Err(SendError::BackPressured) {
-            self.to.persist(&mut self.relay, Relay::flush)?;
-        }
+        (self.to).persist(&mut self.relay, |relay| match relay.flush() {
+            // Waiting for room here, without reading, could hold up a loop of bridges for good.
+            Err(SendError::BackPressured) => Ok(()),
+            outcome => outcome,
+        })?;
         self.to.attend()
     }
 
