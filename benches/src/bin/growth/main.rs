@@ -1,7 +1,8 @@
-//! Does ten times the job cost ten times as much? Each job runs at two sizes, in a fresh process.
+//! How cost grows with peers and with topics, and what idle nodes cost. Each run has a fresh process.
 //!
-//! Both ends share one thread, so the CPU time is all work and no waiting. Then, on each fabric: what
-//! do a hundred connected nodes cost while nothing is sent?
+//! The topics' job has both ends on one thread, so its CPU time is all work and no waiting.
+
+mod peers;
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -14,12 +15,15 @@ use verbus::{Context, Item, Node, SendError, Waitable};
 use verbus_harness::stats::{median, rounded};
 
 type Result<T = ()> = verbus_harness::Result<T>;
-type Job = fn(&Node, usize, &mut Meter) -> Result;
 
-/// Each job, with its smaller size.
-const JOBS: [(&str, Job, usize); 2] = [("clients", clients, 100), ("topics", topics, 10_000)];
+/// The topics' job runs with this many, and with `FACTOR` times as many.
+const TOPICS: usize = 10_000;
 const FABRICS: [&str; 2] = ["tcp", "shm"];
 const FACTOR: usize = 10;
+
+/// The peers' job on the fabrics that need no device: the listener's address, and how many dial it.
+const PEERS: [(&str, usize); 2] = [("tcp://127.0.0.1:0", 10_000), ("udp://127.0.0.1:0", 2_000)];
+const ROLES: [&str; 2] = ["clients", "subscribers"];
 
 /// The fabrics of the idle job that need no device, with the address of each node.
 const IDLE_FABRICS: [&str; 4] = [
@@ -36,15 +40,14 @@ const SETTLING: Duration = Duration::from_millis(1500);
 const IDLING: Duration = Duration::from_secs(2);
 
 /// The version of the JSON file.
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 
-const REQUESTS_PER_CLIENT: usize = 50;
 const MESSAGES_PER_TOPIC: usize = 10;
 const PATTERNS: usize = 100;
 const PAYLOAD: [u8; 32] = [7; 32];
 const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Measures how CPU time and memory grow with clients and with topics, and what idle nodes cost.
+/// Measures how CPU time and memory grow with peers and with topics, and what idle nodes cost.
 #[derive(Parser)]
 struct Args {
     /// Runs of each job at each size. The median is reported.
@@ -56,6 +59,21 @@ struct Args {
     /// Runs only the idle job, with every node at this address, such as rdma://10.0.0.1:0.
     #[arg(long, value_name = "ADDRESS")]
     idle: Vec<String>,
+    /// Runs only the peers' job, with the listener at this address.
+    #[arg(long, value_name = "ADDRESS")]
+    peers: Vec<String>,
+    /// How many peers dial it.
+    #[arg(long, default_value_t = 2000, value_parser = clap::value_parser!(u16).range(11..))]
+    count: u16,
+    /// Has the peers be only clients, or only subscribers.
+    #[arg(long, value_parser = ROLES)]
+    role: Option<String>,
+    /// The bytes of a large request, reply or message in the peers' job.
+    #[arg(long, default_value_t = 256 << 10)]
+    large: usize,
+    /// Is the peers' listener at this address.
+    #[arg(long, hide = true)]
+    listen: Option<String>,
     /// Runs one job here: its name, fabric and size.
     #[arg(long, hide = true, num_args = 3)]
     run: Option<Vec<String>>,
@@ -72,7 +90,7 @@ impl Meter {
     fn start() -> Result<Self> {
         Ok(Self {
             figures: Map::new(),
-            memory_before: memory_mib()?,
+            memory_before: memory_mib(std::process::id())?,
             cpu_before: cpu_ms(),
         })
     }
@@ -85,7 +103,7 @@ impl Meter {
 
     /// Call it between phases. Its own time counts towards none.
     fn weigh(&mut self) -> Result {
-        let grown = memory_mib()? - self.memory_before;
+        let grown = memory_mib(std::process::id())? - self.memory_before;
         self.figures.insert("memory_mib".into(), grown.into());
         self.cpu_before = cpu_ms();
         Ok(())
@@ -98,46 +116,14 @@ fn cpu_ms() -> f64 {
 }
 
 /// Resident memory but for the program's files. A page that is mapped twice counts once.
-fn memory_mib() -> Result<f64> {
-    let summary = std::fs::read_to_string("/proc/self/smaps_rollup")?;
+fn memory_mib(process: u32) -> Result<f64> {
+    let summary = std::fs::read_to_string(format!("/proc/{process}/smaps_rollup"))?;
     let kib = |field: &str| {
         let rest = summary.lines().find_map(|line| line.strip_prefix(field))?;
         rest.split_whitespace().next()?.parse::<f64>().ok()
     };
     let total: Option<f64> = ["Pss_Anon:", "Pss_Shmem:"].map(kib).into_iter().sum();
     Ok(total.ok_or("this needs Linux 5.3 or later")? / 1024.0)
-}
-
-/// Every client connects. They then ask in turn, one at a time, so all but one are always idle.
-fn clients(node: &Node, count: usize, meter: &mut Meter) -> Result {
-    let mut server = node.server("echo")?;
-    let mut clients = Vec::new();
-    for _ in 0..count {
-        let mut client = node.client("echo")?;
-        client.wait_for_server(TIMEOUT)?;
-        server.poll(1, |_, _| {});
-        clients.push(client);
-    }
-    meter.end_phase("open");
-    let deadline = Instant::now() + TIMEOUT;
-    for turn in 0..count * REQUESTS_PER_CLIENT {
-        let (client, mut outcome) = (&mut clients[turn % count], None);
-        client.request(&PAYLOAD, deadline)?;
-        while outcome.is_none() {
-            server.poll(16, |request, reply| _ = reply.send(request.bytes()));
-            client.poll(1, |_, end| {
-                outcome = Some(end.map(|r| r.bytes() == PAYLOAD))
-            });
-        }
-        if outcome.transpose()? != Some(true) {
-            return Err("a reply differs from its request".into());
-        }
-    }
-    meter.end_phase("use");
-    meter.weigh()?;
-    drop((clients, server));
-    meter.end_phase("close");
-    Ok(())
 }
 
 /// A subscriber whose patterns cover every topic gets a few messages on each.
@@ -237,28 +223,54 @@ fn pass_one_each(ends: &mut [(verbus::Publisher, verbus::Subscriber)]) -> Result
     Ok(())
 }
 
-fn run_here(name: &str, fabric: &str, size: usize) -> Result<Value> {
-    verbus_benches::allow_many_files()?;
+fn run_here(name: &str, fabric: &str, size: usize, large_len: usize) -> Result<Value> {
     if IDLE_MODES.contains(&name) {
         return idle(fabric, name == IDLE_MODES[0], size);
+    } else if ROLES.contains(&name) {
+        return peers::run(fabric, name == ROLES[0], size, large_len);
     }
-    let (_, job, _) = JOBS.iter().find(|job| job.0 == name).ok_or("no such job")?;
     let node = Context::new()?.node(&match fabric {
         "shm" => format!("shm://growth-{}?grace=0", std::process::id()),
         _ => "tcp://127.0.0.1:0?grace=0".into(),
     })?;
     let mut meter = Meter::start()?;
-    job(&node, size, &mut meter)?;
+    topics(&node, size, &mut meter)?;
     Ok(meter.figures.into())
 }
 
 fn run_apart(name: &str, fabric: &str, size: usize) -> Result<Value> {
     let output = Command::new(std::env::current_exe()?)
         .args(["--run", name, fabric, &size.to_string()])
+        .args(std::env::args_os().skip(1))
         .stderr(std::process::Stdio::inherit())
         .output()?;
     let failed = |_| format!("{size} {name} on {fabric} failed").into();
     serde_json::from_slice(&output.stdout).map_err(failed)
+}
+
+/// One figure of each run.
+fn values(runs: &[Value], figure: &str) -> Vec<f64> {
+    Vec::from_iter(
+        runs.iter()
+            .flat_map(|run| run[figure].as_f64().map(rounded)),
+    )
+}
+
+/// Runs the peers' job, prints a line for each figure, and returns the same as a row.
+fn measure_peers(address: &str, role: &str, count: usize, args: &Args) -> Result<Value> {
+    let runs = (0..args.rounds).map(|_| run_apart(role, address, count));
+    let runs = runs.collect::<Result<Vec<_>>>()?;
+    println!(
+        "{count} {role} at {address}, for each beyond {}:",
+        peers::FEW
+    );
+    let mut row = json!({"address": address, "role": role, "count": count, "large": args.large});
+    for figure in runs[0].as_object().into_iter().flat_map(Map::keys) {
+        let rounds = values(&runs, figure);
+        println!("  {figure:36} {:10.2}", median(rounds.clone()));
+        row[figure] = rounds.into();
+    }
+    Ok(row)
 }
 
 /// Runs a job at both sizes, prints a line for each figure, and returns the same as rows.
@@ -270,13 +282,7 @@ fn compare(name: &str, fabric: &str, small: usize, rounds: u16) -> Result<Vec<Va
         }
     }
     let row = |figure: &str| {
-        let values = |runs: &Vec<Value>| {
-            Vec::from_iter(
-                runs.iter()
-                    .filter_map(|run| run[figure].as_f64().map(rounded)),
-            )
-        };
-        let rounds = runs.each_ref().map(values);
+        let rounds = runs.each_ref().map(|runs| values(runs, figure));
         let [few, many] = rounds.clone().map(median);
         let ratio = rounded(many / few);
         println!("{name:8} {fabric:6} {figure:11} {few:10.2} {many:10.2} {ratio:6.1}");
@@ -291,12 +297,7 @@ fn compare(name: &str, fabric: &str, small: usize, rounds: u16) -> Result<Vec<Va
 fn measure_idle(address: &str, mode: &str, rounds: u16) -> Result<Value> {
     let runs = (0..rounds).map(|_| run_apart(mode, address, IDLE_NODES));
     let runs = runs.collect::<Result<Vec<_>>>()?;
-    let [cpu, wake_ups] = ["cpu_percent", "wake_ups_per_s"].map(|figure| {
-        Vec::from_iter(
-            runs.iter()
-                .filter_map(|run| run[figure].as_f64().map(rounded)),
-        )
-    });
+    let [cpu, wake_ups] = ["cpu_percent", "wake_ups_per_s"].map(|figure| values(&runs, figure));
     let [cpu_median, wake_ups_median] = [cpu.clone(), wake_ups.clone()].map(median);
     println!("{address:36} {mode:8} {cpu_median:6.2} {wake_ups_median:12.0}");
     Ok(
@@ -306,32 +307,39 @@ fn measure_idle(address: &str, mode: &str, rounds: u16) -> Result<Value> {
 
 fn main() -> Result {
     let args = Args::parse();
-    if let Some([name, fabric, size]) = args.run.as_deref() {
-        println!("{}", run_here(name, fabric, size.parse()?)?);
+    verbus_benches::allow_many_files()?;
+    if let Some(address) = &args.listen {
+        return peers::listen(address);
+    } else if let Some([name, fabric, size]) = args.run.as_deref() {
+        println!("{}", run_here(name, fabric, size.parse()?, args.large)?);
         return Ok(());
     }
-    let (mut rows, mut idle_rows, mut addresses) = (Vec::new(), Vec::new(), args.idle);
-    if addresses.is_empty() {
-        addresses = IDLE_FABRICS.map(String::from).into();
+    let (mut rows, mut peer_rows, mut idle_rows) = (Vec::new(), Vec::new(), Vec::new());
+    let mut listeners = Vec::from_iter(args.peers.iter().map(|it| (&**it, args.count.into())));
+    let mut addresses = args.idle.clone();
+    if addresses.is_empty() && listeners.is_empty() {
+        (listeners, addresses) = (PEERS.into(), IDLE_FABRICS.map(String::from).into());
         println!("job      fabric figure           small      large  ratio (linear is {FACTOR})");
-        for (name, _, small) in JOBS {
-            for fabric in FABRICS {
-                rows.extend(compare(name, fabric, small, args.rounds)?);
-            }
+        for fabric in FABRICS {
+            rows.extend(compare("topics", fabric, TOPICS, args.rounds)?);
         }
     }
-    println!(
-        "{:36} thread    CPU %   wake-ups/s",
-        format!("{IDLE_NODES} idle nodes at")
-    );
+    for (address, count) in listeners {
+        for role in args.role.as_deref().map_or(ROLES.into(), |role| vec![role]) {
+            peer_rows.push(measure_peers(address, role, count, &args)?);
+        }
+    }
+    if !addresses.is_empty() {
+        let title = format!("{IDLE_NODES} idle nodes at");
+        println!("{title:36} thread    CPU %   wake-ups/s");
+    }
     for address in &addresses {
         for mode in IDLE_MODES {
             idle_rows.push(measure_idle(address, mode, args.rounds)?);
         }
     }
     if let Some(path) = args.json {
-        let results =
-            json!({"benchmark": "growth", "format": FORMAT, "rows": rows, "idle": idle_rows});
+        let results = json!({"benchmark": "growth", "format": FORMAT, "rows": rows, "peers": peer_rows, "idle": idle_rows});
         verbus_benches::save(&path, &results)?;
     }
     Ok(())
