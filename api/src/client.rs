@@ -1,5 +1,6 @@
 //! Sending requests.
 
+use std::ops::{Deref, DerefMut};
 use std::time::{Duration, Instant};
 
 use verbus_transport::config::Wait;
@@ -7,7 +8,9 @@ use verbus_transport::fork::PerProcess;
 use verbus_transport::rpc::{self, LaneChoice};
 use verbus_transport::runtime::clock::after;
 
-use crate::{CallError, Codec, Error, OwnedPayload, Payload, Result, Schema, SendError};
+use crate::{
+    CallError, Codec, Error, OwnedPayload, Payload, Result, Schema, SendError, Span, SpanMut,
+};
 
 /// Names a request among those of its client. It converts to a number, and back.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -89,7 +92,7 @@ impl Client {
     #[inline]
     pub fn request(&mut self, bytes: &[u8], deadline: Instant) -> Result<RequestId, SendError> {
         self.inner
-            .request(self.choice, 0, bytes, deadline)
+            .request(self.choice, 0, bytes.into(), deadline)
             .map(RequestId)
     }
 
@@ -102,15 +105,42 @@ impl Client {
     ) -> Result<RequestId, SendError> {
         schema.with_encoded(value, |bytes| {
             self.inner
-                .request(self.choice, schema.id(), bytes, deadline)
+                .request(self.choice, schema.id(), bytes.into(), deadline)
                 .map(RequestId)
         })
+    }
+
+    /// The same, with a copy of `header`, of up to 256 bytes, and then `body` from where it lies.
+    pub fn request_from(
+        &mut self,
+        header: &[u8],
+        body: &Span,
+        deadline: Instant,
+    ) -> Result<RequestId, SendError> {
+        let payload = rpc::Payload::of(header, &body.0);
+        (self.inner.request(self.choice, 0, payload, deadline)).map(RequestId)
+    }
+
+    /// Lends the space for a request of `len` bytes, unless that would be back-pressured. It may hold
+    /// earlier requests of this client, so write all of it.
+    pub fn loan(&mut self, len: usize, deadline: Instant) -> Result<RequestLoan<'_>, SendError> {
+        self.inner.loan(self.choice, len, deadline).map(RequestLoan)
     }
 
     /// Sends a request and waits for its end. The ends of others are kept for [`Client::poll`].
     /// It allocates the reply, which [`Client::request`] does not.
     pub fn call(&mut self, bytes: &[u8], timeout: Duration) -> Result<OwnedPayload, CallError> {
-        self.call_as(0, bytes, timeout)
+        self.call_as(0, bytes.into(), timeout)
+    }
+
+    /// The same, with a header and a span as for [`Client::request_from`].
+    pub fn call_from(
+        &mut self,
+        header: &[u8],
+        body: &Span,
+        timeout: Duration,
+    ) -> Result<OwnedPayload, CallError> {
+        self.call_as(0, rpc::Payload::of(header, &body.0), timeout)
     }
 
     /// The same, with a value.
@@ -120,22 +150,27 @@ impl Client {
         value: &T,
         timeout: Duration,
     ) -> Result<OwnedPayload, CallError> {
-        let called =
-            schema.with_encoded(value, |bytes| Ok(self.call_as(schema.id(), bytes, timeout)));
+        let called = schema.with_encoded(value, |bytes| {
+            Ok(self.call_as(schema.id(), bytes.into(), timeout))
+        });
         called.map_err(|cause| CallError::NeverSent(Error::from(cause)))?
     }
 
     fn call_as(
         &mut self,
         schema: u32,
-        bytes: &[u8],
+        payload: rpc::Payload<'_>,
         timeout: Duration,
     ) -> Result<OwnedPayload, CallError> {
-        let (schema, bytes) =
+        let (schema, bytes, placed) =
             self.inner
-                .call(self.choice, schema, bytes, after(Instant::now(), timeout))?;
+                .call(self.choice, schema, payload, after(Instant::now(), timeout))?;
         let bytes = &bytes;
-        OwnedPayload::of_reply(Payload { bytes, schema })
+        OwnedPayload::of_reply(Payload {
+            bytes,
+            schema,
+            placed,
+        })
     }
 
     /// Sends the following requests to lane `key % lanes`, or with `None` to each connected lane
@@ -169,7 +204,11 @@ impl Client {
         self.inner.poll(limit, |id, outcome| {
             handle(
                 RequestId(id),
-                outcome.map(|(schema, bytes)| Payload { bytes, schema }),
+                outcome.map(|(schema, bytes, placed)| Payload {
+                    bytes,
+                    schema,
+                    placed,
+                }),
             )
         })
     }
@@ -200,6 +239,18 @@ impl Client {
         self.inner.in_flight()
     }
 
+    /// Posts memory for a reply, as [`Subscriber::receive_into`](crate::Subscriber::receive_into) does.
+    pub fn receive_into(&mut self, id: u64, header_len: usize, span: SpanMut) -> Result<()> {
+        self.inner.receives.post(id, header_len, span.0)?;
+        self.inner.reactor().drive();
+        Ok(())
+    }
+
+    /// As [`Subscriber::cancel_receives`](crate::Subscriber::cancel_receives).
+    pub fn cancel_receives(&mut self) -> usize {
+        self.inner.receives.cancel()
+    }
+
     /// Waits, as `?wait=` says, until a poll has something to do or a refused request has room.
     /// Returns false after `timeout`.
     pub fn wait(&self, timeout: Duration) -> bool {
@@ -212,5 +263,30 @@ impl Client {
     /// On a list one such server is enough, and it fails at once only if all refuse.
     pub fn wait_for_server(&mut self, timeout: Duration) -> Result<usize> {
         self.inner.wait_for_server(after(Instant::now(), timeout))
+    }
+}
+
+/// The space for one request: a `[u8]` to fill and send. Dropping it sends nothing.
+#[must_use = "a loan that is dropped sends nothing"]
+pub struct RequestLoan<'a>(rpc::RequestLoan<'a>);
+
+impl RequestLoan<'_> {
+    /// Sends the request, whose end comes from [`Client::poll`].
+    pub fn send(self) -> RequestId {
+        RequestId(self.0.send())
+    }
+}
+
+impl Deref for RequestLoan<'_> {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0.bytes
+    }
+}
+
+impl DerefMut for RequestLoan<'_> {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.0.bytes
     }
 }

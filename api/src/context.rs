@@ -27,7 +27,7 @@ use crate::{Confirmations, Node, Peer, Result};
 /// # Ok::<(), verbus::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Context(Checked<Arc<Runtime>>);
+pub struct Context(pub(crate) Checked<Arc<Runtime>>);
 
 impl Context {
     /// Starts the control thread, unless the process has one already.

@@ -6,7 +6,7 @@ use verbus_proto::wire::topic::Topic;
 use verbus_transport::endpoint::subscriber::{Delivery, Origin};
 use verbus_transport::events::stream_of;
 
-use crate::{Codec, Position, Result, Schema, StreamId};
+use crate::{Codec, Placed, Position, Result, Schema, StreamId};
 
 /// The next thing on a stream. A stream's items come in order.
 #[derive(Debug, Clone, Copy)]
@@ -38,6 +38,17 @@ impl<'a> Item<'a> {
         delivery: Delivery<'a>,
         handle: &mut impl FnMut(Self) -> bool,
     ) -> bool {
+        Self::with_placed(origin, delivery, None, handle)
+    }
+
+    /// The same, for a message whose rest may be in posted memory.
+    #[inline(always)]
+    pub(crate) fn with_placed(
+        origin: &Origin,
+        delivery: Delivery<'a>,
+        placed: Option<&'a Placed>,
+        handle: &mut impl FnMut(Self) -> bool,
+    ) -> bool {
         let stream = stream_of(origin);
         handle(match delivery {
             Delivery::Message {
@@ -49,6 +60,7 @@ impl<'a> Item<'a> {
                 topic,
                 sequence,
                 stream,
+                placed,
             }),
             Delivery::Gap { first, count } => Self::Gap(Gap {
                 stream,
@@ -71,6 +83,7 @@ pub struct Message<'a> {
     pub(crate) topic: &'a Topic,
     pub(crate) sequence: u64,
     pub(crate) stream: StreamId,
+    pub(crate) placed: Option<&'a Placed>,
 }
 
 impl<'a> Message<'a> {
@@ -78,6 +91,13 @@ impl<'a> Message<'a> {
     #[inline]
     pub fn bytes(&self) -> &'a [u8] {
         self.bytes
+    }
+
+    /// Where the rest is, if [`Message::bytes`] is only the header of one that went into
+    /// [posted memory](crate::Subscriber::receive_into).
+    #[inline]
+    pub fn placed(&self) -> Option<Placed> {
+        self.placed.copied()
     }
 
     /// The topic that it was sent on.

@@ -52,6 +52,7 @@ mod owned;
 mod pattern;
 mod payload;
 mod publisher;
+mod region;
 mod relay;
 mod server;
 mod subscriber;
@@ -59,6 +60,7 @@ mod wait;
 
 /// The crate whose `Pod` trait marks the types that [`Plain`] carries.
 pub use bytemuck;
+pub use verbus_transport::endpoint::Placed;
 pub use verbus_transport::endpoint::history::{Checkpoint, History, Start};
 pub use verbus_transport::error::{CallError, Error, ErrorKind, Result, SendError};
 pub use verbus_transport::events::{Event, LostSubscriber, Peer, Position, Role, StreamId};
@@ -67,7 +69,7 @@ pub use verbus_transport::stats::Stats;
 
 #[cfg(feature = "tokio")]
 pub use asynchronous::{Async, AsyncClient};
-pub use client::{Client, RequestId};
+pub use client::{Client, RequestId, RequestLoan};
 pub use codec::{Bincode, Codec, Plain, Schema};
 pub use confirmations::Confirmations;
 pub use context::{Context, NodeOptions};
@@ -79,8 +81,9 @@ pub use owned::{OwnedItem, OwnedMessage, OwnedPayload};
 pub use pattern::Pattern;
 pub use payload::Payload;
 pub use publisher::{Batch, Loan, Publisher, TypedPublisher};
+pub use region::{Region, Span, SpanMut};
 pub use relay::Relay;
-pub use server::{Reply, Server};
+pub use server::{Reply, ReplyLoan, Server};
 pub use subscriber::Subscriber;
 pub use wait::{Signal, Waitable, wait_any};
 
@@ -108,4 +111,5 @@ opaque_debug!(
 );
 #[cfg(feature = "tokio")]
 opaque_debug!(AsyncClient);
+opaque_debug!(ReplyLoan, RequestLoan<'_>);
 opaque_debug!(Doorbell, Relay, Reply, RunningLanes, Server, Subscriber);

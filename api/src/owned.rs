@@ -4,7 +4,8 @@ use verbus_proto::memory::{self, OutOfMemory};
 use verbus_proto::wire::topic::Topic;
 
 use crate::{
-    CallError, Codec, Error, Gap, Item, Message, Payload, Position, Result, Schema, StreamId,
+    CallError, Codec, Error, Gap, Item, Message, Payload, Placed, Position, Result, Schema,
+    StreamId,
 };
 
 /// An [`Item`] that can be kept, and sent to other threads. `item.into()` makes one.
@@ -45,6 +46,7 @@ pub struct OwnedMessage {
     topic: Topic,
     sequence: u64,
     stream: StreamId,
+    placed: Option<Placed>,
 }
 
 impl OwnedMessage {
@@ -54,6 +56,7 @@ impl OwnedMessage {
             topic: message.topic.clone(),
             sequence: message.sequence,
             stream: message.stream,
+            placed: message.placed(),
         }
     }
 
@@ -90,6 +93,7 @@ impl OwnedMessage {
             topic: &self.topic,
             sequence: self.sequence,
             stream: self.stream,
+            placed: self.placed.as_ref(),
         }
     }
 }
@@ -105,13 +109,19 @@ impl From<Message<'_>> for OwnedMessage {
 pub struct OwnedPayload {
     bytes: Aligned,
     schema: u32,
+    placed: Option<Placed>,
 }
 
 impl OwnedPayload {
     /// As `from`, but a lack of memory is an error.
     pub(crate) fn try_copy(payload: Payload<'_>) -> Result<Self, OutOfMemory> {
         let (bytes, schema) = (Aligned::try_new(payload.bytes)?, payload.schema);
-        Ok(Self { bytes, schema })
+        let placed = payload.placed;
+        Ok(Self {
+            bytes,
+            schema,
+            placed,
+        })
     }
 
     pub(crate) fn of_reply(reply: Payload<'_>) -> Result<Self, CallError> {
@@ -121,6 +131,11 @@ impl OwnedPayload {
     /// The bytes, aligned to 8.
     pub fn bytes(&self) -> &[u8] {
         self.bytes.get()
+    }
+
+    /// As [`Payload::placed`].
+    pub fn placed(&self) -> Option<Placed> {
+        self.placed
     }
 
     /// Whether it was sent with `schema`.
@@ -139,6 +154,7 @@ impl From<Payload<'_>> for OwnedPayload {
         Self {
             bytes: Aligned::new(payload.bytes),
             schema: payload.schema,
+            placed: payload.placed,
         }
     }
 }

@@ -1,12 +1,13 @@
 //! The bytes of a request or a reply.
 
-use crate::{Codec, Result, Schema};
+use crate::{Codec, Placed, Result, Schema};
 
 /// A request as a server gets it, or a reply as a client does. Borrowed until the callback returns.
 #[derive(Debug, Clone, Copy)]
 pub struct Payload<'a> {
     pub(crate) bytes: &'a [u8],
     pub(crate) schema: u32,
+    pub(crate) placed: Option<Placed>,
 }
 
 impl<'a> Payload<'a> {
@@ -14,6 +15,12 @@ impl<'a> Payload<'a> {
     #[inline]
     pub fn bytes(&self) -> &'a [u8] {
         self.bytes
+    }
+
+    /// Where the rest is, if [`Payload::bytes`] is only the header of one that went into posted memory.
+    #[inline]
+    pub fn placed(&self) -> Option<Placed> {
+        self.placed
     }
 
     /// Whether it was sent with `schema`.

@@ -11,7 +11,7 @@ use verbus_transport::endpoint::node::Node;
 use verbus_transport::endpoint::stream::Stream;
 use verbus_transport::fork::PerProcess;
 
-use crate::{Codec, Position, Result, SendError, StreamId};
+use crate::{Codec, Position, Result, SendError, Span, StreamId};
 
 /// Sends the messages of one topic.
 ///
@@ -89,6 +89,12 @@ impl Publisher {
                 outcome => return outcome,
             }
         }
+    }
+
+    /// Sends one message: a copy of `header`, of up to 256 bytes, and then `body` from where it lies.
+    /// Never waits. Its [`Region`](crate::Region) is free again once every subscriber's host has it.
+    pub fn send_from(&mut self, header: &[u8], body: &Span) -> Result<(), SendError> {
+        self.stream.send_from(self.topic, header, &body.0)
     }
 
     /// Lends the space for a message of `len` bytes, which on shared memory is what subscribers

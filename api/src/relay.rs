@@ -73,6 +73,9 @@ impl Relay {
         limit: usize,
         mut observe: impl FnMut(Item<'_>),
     ) -> Result<usize, SendError> {
+        if subscriber.inner.receives().is_some() {
+            return Err(SendError::HasReceives);
+        }
         (self.inner).forward(&mut subscriber.inner, limit, |origin, delivery| {
             Item::with(origin, delivery, &mut |item| {
                 observe(item);

@@ -1,12 +1,13 @@
 //! Answering requests.
 
+use std::ops::{Deref, DerefMut};
 use std::time::{Duration, Instant};
 
 use verbus_transport::config::Wait;
 use verbus_transport::fork::PerProcess;
 use verbus_transport::rpc;
 
-use crate::{Codec, Payload, Peer, Schema, SendError};
+use crate::{Codec, Payload, Peer, Result, Schema, SendError, Span, SpanMut};
 
 /// Answers the requests for one service that come to one lane.
 ///
@@ -63,8 +64,15 @@ impl Server {
         limit: usize,
         mut handle: impl FnMut(Payload<'_>, Reply) -> bool,
     ) -> usize {
-        self.inner.poll(limit, |schema, bytes, reply| {
-            handle(Payload { bytes, schema }, Reply(reply))
+        self.inner.poll(limit, |schema, bytes, placed, reply| {
+            handle(
+                Payload {
+                    bytes,
+                    schema,
+                    placed,
+                },
+                Reply(reply),
+            )
         })
     }
 
@@ -81,6 +89,18 @@ impl Server {
             outcome.is_ok()
         });
         outcome.map(|()| count)
+    }
+
+    /// Posts memory for a request, as [`Subscriber::receive_into`](crate::Subscriber::receive_into) does.
+    pub fn receive_into(&mut self, id: u64, header_len: usize, span: SpanMut) -> Result<()> {
+        self.inner.receives.post(id, header_len, span.0)?;
+        self.inner.reactor().drive();
+        Ok(())
+    }
+
+    /// As [`Subscriber::cancel_receives`](crate::Subscriber::cancel_receives).
+    pub fn cancel_receives(&mut self) -> usize {
+        self.inner.receives.cancel()
     }
 
     /// Waits, as `?wait=` says, until a poll has something to do. Returns false after `timeout`.
@@ -112,7 +132,18 @@ impl Reply {
     /// Answers with `bytes`. If they are over `?max_message=`, both ends get that error.
     #[inline]
     pub fn send(self, bytes: &[u8]) -> Result<(), SendError> {
-        self.0.send(0, bytes)
+        self.0.send(0, bytes.into())
+    }
+
+    /// Answers with a copy of `header`, of up to 256 bytes, and then `body` from where it lies.
+    pub fn send_from(self, header: &[u8], body: &Span) -> Result<(), SendError> {
+        self.0.send(0, rpc::Payload::of(header, &body.0))
+    }
+
+    /// Lends the space for an answer of `len` bytes. It may hold earlier answers to this client, so
+    /// write all of it. If there is no such space, both ends get the error.
+    pub fn loan(self, len: usize) -> Result<ReplyLoan, SendError> {
+        self.0.loan(len).map(ReplyLoan)
     }
 
     /// Answers with a value.
@@ -121,11 +152,36 @@ impl Reply {
         schema: Schema<T, C>,
         value: &T,
     ) -> Result<(), SendError> {
-        schema.with_encoded(value, |bytes| self.0.send(schema.id(), bytes))
+        schema.with_encoded(value, |bytes| self.0.send(schema.id(), bytes.into()))
     }
 
     /// Answers with [`CallError::Failed`](crate::CallError::Failed). `reason` is cut to 1,024 bytes.
     pub fn fail(self, reason: &str) {
         self.0.fail(reason);
+    }
+}
+
+/// The space for one answer: a `[u8]` to fill and send. Dropping it answers with an error.
+#[must_use = "a loan that is dropped answers with an error"]
+pub struct ReplyLoan(rpc::ReplyLoan);
+
+impl ReplyLoan {
+    /// Sends the answer.
+    pub fn send(self) {
+        self.0.send();
+    }
+}
+
+impl Deref for ReplyLoan {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0.bytes
+    }
+}
+
+impl DerefMut for ReplyLoan {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.0.bytes
     }
 }

@@ -6,7 +6,7 @@ use verbus_transport::config::Wait;
 use verbus_transport::endpoint::subscriber;
 use verbus_transport::fork::PerProcess;
 
-use crate::{Item, Result, Start, StreamId};
+use crate::{Item, Result, SpanMut, Start, StreamId};
 
 /// Receives the messages that fit its patterns, from every publisher at its address and across
 /// their restarts.
@@ -62,11 +62,43 @@ impl Subscriber {
     /// stays queued.
     #[inline(always)]
     pub fn poll_while(&mut self, limit: usize, mut handle: impl FnMut(Item<'_>) -> bool) -> usize {
+        if self.inner.receives().is_some() {
+            return self.poll_placing(limit, handle);
+        }
         self.inner.poll(
             limit,
             #[inline(always)]
             move |origin, delivery| Item::with(origin, delivery, &mut handle),
         )
+    }
+
+    /// Takes `handle` by value, or it would have to live in memory on the other path too.
+    #[cold]
+    #[inline(never)]
+    fn poll_placing(&mut self, limit: usize, mut handle: impl FnMut(Item<'_>) -> bool) -> usize {
+        self.inner
+            .poll_placing(limit, &mut |origin, delivery, placed| {
+                Item::with_placed(origin, delivery, placed.as_ref(), &mut handle)
+            })
+    }
+
+    /// Posts memory for a message, less a header of `header_len` bytes (up to 256).
+    ///
+    /// A message goes in the oldest posted span if it is longer than that one's header and the rest
+    /// fits. A poll then hands over just the header, and [`placed`](crate::Message::placed) has `id`
+    /// and the rest's length. The span has been dropped by then. Any other message comes as usual.
+    ///
+    /// A poll ends once it has used the last posted span, so that you can post another.
+    pub fn receive_into(&mut self, id: u64, header_len: usize, span: SpanMut) -> Result<()> {
+        self.inner.receive_into(id, header_len, span.0)
+    }
+
+    /// Drops the posted spans, and returns how many. One that a message has begun to fill stays,
+    /// and that message comes in it.
+    pub fn cancel_receives(&mut self) -> usize {
+        self.inner
+            .receives()
+            .map_or(0, |receives| receives.cancel())
     }
 
     /// As [`Subscriber::poll`], but it ends with `handle`'s first error. What follows that item

@@ -16,6 +16,7 @@ use crate::{Client, Confirmations, Node, Publisher, Relay, Server, Subscriber, T
 /// | [`Publisher`], [`TypedPublisher`] | the send that was last refused has room |
 /// | [`Relay`] | the same, or a flush is due |
 /// | [`Node`] | it has events |
+/// | [`Region`](crate::Region) | it is free |
 /// | [`Signal`] | it is raised |
 pub trait Waitable: sealed::Sealed {}
 
@@ -55,6 +56,14 @@ waitable! {
     Relay: this => &**this.inner, Some((this.inner.stream().reactor(), this.mode));
     Node: this => &this.0, Some((this.0.reactor(), this.0.wait_mode()));
     Signal: this => &*this.0, None;
+}
+
+impl<M> Waitable for crate::Region<M> {}
+
+impl<M> sealed::Sealed for crate::Region<M> {
+    fn parts(&self) -> sealed::Parts<'_> {
+        sealed::Parts(&self.inner, None)
+    }
 }
 
 impl<T, C> Waitable for TypedPublisher<T, C> {}

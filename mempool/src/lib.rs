@@ -5,9 +5,11 @@
 pub mod biased_lock;
 mod buffer;
 pub mod fork;
+pub mod large;
 mod pool;
 mod region;
 pub mod ring;
+pub mod user;
 
 pub use buffer::{Buffer, Mapping};
 pub use pool::{Pool, SizeClass};

@@ -37,9 +37,19 @@ pub enum SendError {
     InvalidTopic,
     /// A relay has its limit of open streams or of topics.
     Full,
+    /// The header that goes beside a span is over 256 bytes.
+    HeaderTooLong,
+    /// A relay was given a subscriber that receives into regions.
+    HasReceives,
 }
 
 impl SendError {
+    /// Refuses a header that is too long to go beside a span.
+    pub(crate) fn check_header(header: &[u8]) -> Result<(), Self> {
+        let fits = header.len() <= verbus_proto::wire::bulk::USER_HEADER_MAX;
+        fits.then_some(()).ok_or(Self::HeaderTooLong)
+    }
+
     /// Refuses `len` if it is over `len_max`.
     #[inline]
     pub(crate) fn check_len(len: usize, len_max: usize) -> Result<(), Self> {
@@ -63,6 +73,8 @@ impl fmt::Display for SendError {
             Self::OutOfOrder => "the stream is past that position; send its messages in order",
             Self::InvalidTopic => "the topic is not valid; write words with a dot between them",
             Self::Full => "the relay has its limit of open streams or of topics; use a second",
+            Self::HeaderTooLong => "a header is at most 256 bytes; put the rest in the region",
+            Self::HasReceives => "the subscriber receives into regions; forward another",
         })
     }
 }
@@ -73,8 +85,8 @@ impl From<SendError> for Error {
     fn from(error: SendError) -> Self {
         let kind = match error {
             SendError::BackPressured | SendError::OutOfMemory { .. } => ErrorKind::Exhausted,
-            SendError::TooLarge { .. } => ErrorKind::TooLarge,
-            SendError::LoanOpen => ErrorKind::InUse,
+            SendError::TooLarge { .. } | SendError::HeaderTooLong => ErrorKind::TooLarge,
+            SendError::LoanOpen | SendError::HasReceives => ErrorKind::InUse,
             SendError::Unencodable => ErrorKind::Codec,
             SendError::Closed => ErrorKind::Closed,
             SendError::OutOfOrder | SendError::InvalidTopic => ErrorKind::Invalid,

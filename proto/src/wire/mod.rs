@@ -1,5 +1,6 @@
 //! The formats that every fabric shares: records, handshakes, keys and topic names.
 
+pub mod bulk;
 pub mod fragment;
 pub mod handshake;
 pub mod key;

@@ -54,6 +54,10 @@ impl Kind {
     pub const CLOCK: Self = Self(20);
     /// The body is the id of a request that the server read after its deadline, and dropped.
     pub const EXPIRED: Self = Self(21);
+    /// Announces a record whose body the link moves by itself: see [`bulk`](crate::wire::bulk).
+    pub const BULK: Self = Self(22);
+    /// A step of a get, a put or an exposure. It is alone in its frame.
+    pub const ACCESS: Self = Self(23);
 }
 
 /// A record's first word.

@@ -193,6 +193,9 @@ options! { scheme;
     /// Bytes that a server holds of requests that come in parts. See [`Options::reassembly_len`].
     reassembly: Option<usize> = None,
         on listening, by |v| size(v, 0..=1 << 40).map(Some);
+    /// Bytes of buffers for large messages that a thread keeps. See [`Options::pool_len`].
+    pool: Option<usize> = None,
+        on all, by |v| size(v, 0..=1 << 40).map(Some);
     /// Copies messages out of shared memory, so that a faulty writer cannot change them in use.
     copy: bool = false,
         on shm, by switch;
@@ -306,6 +309,11 @@ impl Options {
     pub fn reassembly_len(&self) -> usize {
         self.reassembly
             .unwrap_or((4 * self.max_message).max(1 << 30))
+    }
+
+    /// `pool`, which by default is 256 MiB, or eight of the largest messages if that is more.
+    pub fn pool_len(&self) -> usize {
+        self.pool.unwrap_or((8 * self.max_message).max(256 << 20))
     }
 
     /// Reads a query. Of two values for one option the last holds, so callers can append.

@@ -4,11 +4,13 @@ use std::cell::RefMut;
 use std::time::SystemTime;
 
 use verbus_mempool::ring::{Claim, FastClaim};
+use verbus_mempool::user::Span;
 use verbus_proto::wire::record::Kind;
 use verbus_proto::wire::topic::STAMP_LEN;
 
 use super::stream::{Stream, StreamSender};
 use crate::error::SendError;
+use crate::state::receives::count_copy;
 use crate::util::nanos;
 
 /// A message that is being written in place.
@@ -109,6 +111,18 @@ impl Stream {
         let mut space = self.reserve_stamped(topic, bytes.len())?;
         space.bytes_mut(STAMP_LEN + bytes.len())[STAMP_LEN..].copy_from_slice(bytes);
         self.commit_stamped(space, topic, stamp, bytes.len());
+        Ok(())
+    }
+
+    /// Sends a message of `header` and then `body`, without copying that if the fabric can.
+    pub fn send_from(&self, topic: u32, header: &[u8], body: &Span) -> Result<(), SendError> {
+        SendError::check_header(header)?;
+        let mut loan = self.loan(topic, header.len() + body.len())?;
+        let (first, rest) = loan.bytes_mut().split_at_mut(header.len());
+        first.copy_from_slice(header);
+        rest.copy_from_slice(body.bytes());
+        loan.send();
+        count_copy(&self.listed.row, body.len());
         Ok(())
     }
 

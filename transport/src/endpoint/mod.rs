@@ -6,8 +6,10 @@
 pub mod history;
 pub mod loan;
 pub mod node;
+pub mod region;
 pub mod relay;
 pub mod stream;
 pub mod subscriber;
 
 pub use crate::state::node::Hooks;
+pub use crate::state::receives::{Placed, Receives};

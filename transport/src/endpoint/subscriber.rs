@@ -1,8 +1,10 @@
 //! A subscriber, on any fabric.
 
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Instant;
 
+use verbus_mempool::user::Span;
 pub use verbus_proto::stream::Origin;
 pub use verbus_proto::stream::decoder::Delivery;
 use verbus_proto::stream::{Change, Consumer, View};
@@ -16,6 +18,7 @@ use crate::runtime::clock::earlier;
 use crate::session::NetSubscriber;
 use crate::session::reactor::{Reactor, Ready};
 use crate::shm::ShmSubscriber;
+use crate::state::receives::{Placed, Receives};
 use crate::util::random_id;
 
 #[allow(
@@ -37,6 +40,8 @@ pub struct Subscriber {
     /// Stands for its patterns in what a relay passes on.
     scope: u64,
     is_forwarded: bool,
+    /// `None` until memory is posted.
+    receives: Option<Arc<Receives>>,
 }
 
 /// Evaluates `$body` with `$it` as the subscriber of whichever fabric, or `$other` if it has archives.
@@ -57,6 +62,7 @@ impl Subscriber {
             receiver,
             reactor: Rc::clone(reactor),
             is_forwarded: false,
+            receives: None,
         };
         this.scope = this.with_filter(Filter::scope);
         this
@@ -124,6 +130,42 @@ impl Subscriber {
             it.poll(limit, &mut deliver)
         }
         on_either!(&mut self.receiver, it => it.poll(limit, &mut deliver), poll_history(it, limit, deliver))
+    }
+
+    /// Posts memory for a message. From now on only [`Subscriber::poll_placing`] may poll.
+    pub fn receive_into(&mut self, id: u64, header_len: usize, span: Span) -> Result<()> {
+        if self.is_forwarded {
+            let message = "a relay forwards from this subscriber; receive into regions on another";
+            return Err(Error::new(ErrorKind::InUse, message));
+        }
+        let shared =
+            || on_either!(&self.receiver, _it => Arc::clone(&_it.merged.receives), Arc::default());
+        (self.receives.get_or_insert_with(shared)).post(id, header_len, span)?;
+        self.reactor.drive();
+        Ok(())
+    }
+
+    /// Its posted memory, if it has ever had any.
+    #[inline(always)]
+    pub fn receives(&self) -> Option<&Receives> {
+        self.receives.as_deref()
+    }
+
+    /// As [`Subscriber::poll`], and puts messages in the posted memory.
+    pub fn poll_placing(
+        &mut self,
+        limit: usize,
+        deliver: &mut dyn FnMut(&Origin, Delivery<'_>, Option<Placed>) -> bool,
+    ) -> usize {
+        let receives = self.receives.clone().unwrap_or_default();
+        let row = on_either!(&self.receiver, it => &it.merged.listed.row, &it.listed.row).clone();
+        self.poll(limit, |origin, mut delivery| {
+            let mut placed = None;
+            if let Delivery::Message { bytes, .. } = &mut delivery {
+                (*bytes, placed) = receives.place(bytes, &row);
+            }
+            deliver(origin, delivery, placed) && receives.goes_on_after(placed)
+        })
     }
 
     /// Says who the next polls are for. Returns the scope of its patterns.

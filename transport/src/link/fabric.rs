@@ -6,11 +6,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use verbus_mempool::Buffer;
+use verbus_mempool::user::Span;
 use verbus_proto::retransmit::group::Progress;
 use verbus_proto::stream::LostSession;
 use verbus_proto::stream::decoder::FAST_LEN_MAX;
 use verbus_proto::stream::log::Block;
 use verbus_proto::wire::SessionInfo;
+pub use verbus_proto::wire::bulk::OFFER_LEN_MAX;
 use verbus_proto::wire::record;
 
 use super::FastPath;
@@ -72,6 +74,13 @@ pub struct NewLink {
 pub enum LinkEvent {
     /// A frame arrived.
     Frame(LinkId, Frame),
+    /// A frame that is one [`Kind::BULK`](record::Kind::BULK) record. Its body waits for
+    /// [`Fabric::take_offer`], and later frames need not wait for that.
+    Offer(LinkId, Frame),
+    /// The oldest answered offer's body has arrived or been discarded, and the link has dropped its span.
+    Landed(LinkId),
+    /// The oldest unfinished [`Transfer`] of the link is done, and the link has dropped its span.
+    Transferred(LinkId),
     /// A link is ready for `claim`.
     Up(LinkId, Box<NewLink>),
     /// The peer closed the link or is lost. Every frame that arrived has been reported. The id
@@ -197,6 +206,27 @@ pub trait Fabric: Send {
         false
     }
 
+    /// Whether the link would move `body` from where it lies. If not, the caller copies it into claims.
+    fn can_offer(&mut self, _link: LinkId, _body: &Span) -> bool {
+        false
+    }
+
+    /// Commits `record`, a [`Kind::BULK`](record::Kind::BULK) record of at most [`OFFER_LEN_MAX`]
+    /// bytes whose first word is the length of `body`. The link keeps a clone of that until it is sent
+    /// or fetched. False means what `None` from [`Fabric::claim`] does.
+    fn offer(&mut self, _link: LinkId, _record: &[u8], _body: &Span) -> bool {
+        false
+    }
+
+    /// Answers the oldest unanswered offer with a span of its body's length, or with `None` to discard
+    /// the body. Nothing is written there after `Landed`, `Down` or [`Fabric::close`].
+    fn take_offer(&mut self, _link: LinkId, _into: Option<Span>) {}
+
+    /// What the link's device does for gets and puts, if it can.
+    fn remote_memory(&mut self, _link: LinkId) -> Option<&mut dyn RemoteMemory> {
+        None
+    }
+
     /// The fast path for the link's small frames, if it has one. Valid until the link is closed.
     fn fast_path(&mut self, _link: LinkId) -> Option<FastPath> {
         None
@@ -206,6 +236,43 @@ pub trait Fabric: Send {
     fn as_group(&mut self) -> Option<&mut dyn GroupFabric> {
         None
     }
+}
+
+/// How a peer's device names memory that has been exposed to it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Window {
+    /// The first byte's address.
+    pub address: u64,
+    /// The device's key.
+    pub key: u32,
+}
+
+/// One read or write of a peer's memory, as long as `local`.
+#[derive(Debug)]
+pub struct Transfer {
+    /// Whether it writes the peer's memory.
+    pub is_write: bool,
+    /// Our side.
+    pub local: Span,
+    /// The peer's, with the offset added.
+    pub remote: Window,
+}
+
+/// Gets and puts by a device, without the peer's CPU.
+pub trait RemoteMemory {
+    /// Lets the link's peer, and no other, read or write `span`, before any later frame reaches it.
+    /// `None` means that the device cannot, and that software must serve it.
+    fn expose(&mut self, link: LinkId, span: &Span, reads: bool, writes: bool) -> Option<Window>;
+
+    /// Ends that. The link keeps its clone of the span until the device has let go.
+    fn revoke(&mut self, link: LinkId, window: Window);
+
+    /// Whether the device can use `local` for a transfer. It registers the memory if need be.
+    fn can_transfer(&mut self, link: LinkId, local: &Span) -> bool;
+
+    /// Queues a transfer for the next [`Fabric::flush`], or gives it back if the link is backed up.
+    /// It ends in [`LinkEvent::Transferred`], or with the link.
+    fn transfer(&mut self, link: LinkId, transfer: Transfer) -> Option<Transfer>;
 }
 
 /// What a fabric of groups does besides.

@@ -4,6 +4,7 @@ mod client;
 mod pipe;
 mod server;
 
-pub use client::{Client, LaneChoice, Outcome};
+pub use client::{Client, LaneChoice, Outcome, RequestLoan};
+pub use pipe::Payload;
 pub(crate) use server::{Replies, ServerBackend};
-pub use server::{Reply, Server};
+pub use server::{Reply, ReplyLoan, Server};

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use verbus_mempool::ring::Read;
-use verbus_proto::memory::OutOfMemory;
+use verbus_mempool::user::Span;
+use verbus_proto::memory::{self, OutOfMemory};
 use verbus_proto::wire::fragment::Assembled;
 use verbus_proto::wire::record::{self, Kind, Record};
 
-use crate::error::{Error, Result, protocol};
+use crate::error::{Error, Result, SendError, protocol};
 use crate::events::Peer;
 use crate::session::{LingerSet, NetPipe, NetReceiver, NetSender};
 use crate::shm::{ShmPipe, ShmReceiver, ShmSender};
@@ -46,6 +47,64 @@ impl From<NetPipe> for Pipe {
     }
 }
 
+/// What a request or a reply carries: bytes to copy, and then perhaps memory to send where it lies.
+#[derive(Clone, Copy)]
+pub struct Payload<'a> {
+    bytes: &'a [u8],
+    body: Option<&'a Span>,
+}
+
+impl<'a> From<&'a [u8]> for Payload<'a> {
+    #[inline(always)]
+    fn from(bytes: &'a [u8]) -> Self {
+        Self { bytes, body: None }
+    }
+}
+
+impl<'a> Payload<'a> {
+    /// A header and a span.
+    pub fn of(bytes: &'a [u8], body: &'a Span) -> Self {
+        let body = Some(body);
+        Self { bytes, body }
+    }
+
+    /// Fails if it is over a limit.
+    #[inline(always)]
+    pub(crate) fn check(&self, len_max: usize) -> Result<(), SendError> {
+        if self.body.is_some() {
+            SendError::check_header(self.bytes)?;
+        }
+        SendError::check_len(self.len(), len_max)
+    }
+
+    #[inline(always)]
+    pub(crate) fn len(&self) -> usize {
+        self.bytes.len() + self.body.map_or(0, Span::len)
+    }
+
+    pub(crate) fn keep(&self) -> Result<KeptPayload, OutOfMemory> {
+        let (bytes, body) = (memory::copy(self.bytes)?, self.body.cloned());
+        Ok(KeptPayload { bytes, body })
+    }
+}
+
+/// A payload that waits for a pipe.
+pub(crate) struct KeptPayload {
+    pub bytes: Vec<u8>,
+    pub body: Option<Span>,
+}
+
+impl KeptPayload {
+    pub fn get(&self) -> Payload<'_> {
+        let (bytes, body) = (&self.bytes[..], self.body.as_ref());
+        Payload { bytes, body }
+    }
+
+    pub fn len(&self) -> usize {
+        self.get().len()
+    }
+}
+
 #[allow(
     clippy::large_enum_variant,
     reason = "boxing would cost the ring a load on every send"
@@ -56,19 +115,21 @@ pub(crate) enum PipeSender {
 }
 
 impl PipeSender {
-    /// Sends a record whose body is `head` and then `bytes`, or returns false for want of room or
+    /// Sends a record whose body is `head` and then the payload, or returns false for want of room or
     /// of memory.
-    #[inline]
+    #[inline(always)]
     pub fn send<const N: usize>(
         &mut self,
         kind: Kind,
         tag: u32,
         head: [u64; N],
-        bytes: &[u8],
+        Payload { bytes, body }: Payload<'_>,
     ) -> bool {
-        match self {
-            Self::Shm(sender) => sender.send(kind, tag, head, bytes),
-            Self::Net(sender) => sender.send(kind, tag, head, bytes),
+        match (self, body) {
+            (Self::Shm(sender), None) => sender.send(kind, tag, head, bytes),
+            (Self::Net(sender), None) => sender.send(kind, tag, head, bytes),
+            (Self::Shm(sender), Some(body)) => sender.send_from(kind, tag, head, bytes, body),
+            (Self::Net(sender), Some(body)) => sender.send_from(kind, tag, head, bytes, body),
         }
     }
 

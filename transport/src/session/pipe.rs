@@ -57,6 +57,17 @@ impl NetSender {
             || (network.turn() > 0 && network.send(key, kind, tag, head, bytes))
     }
 
+    pub fn send_from<const N: usize>(
+        &mut self,
+        kind: Kind,
+        tag: u32,
+        head: [u64; N],
+        header: &[u8],
+        body: &verbus_mempool::user::Span,
+    ) -> bool {
+        self.send(kind, tag, head, &[header, body.bytes()].concat())
+    }
+
     pub fn has_room(&self, len: usize) -> bool {
         self.0.reactor.network().has_room(self.0.connection, len)
     }

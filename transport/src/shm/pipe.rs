@@ -60,6 +60,27 @@ impl ShmSender {
         is_sent
     }
 
+    /// The same, with `body` after the `header`.
+    pub fn send_from<const N: usize>(
+        &mut self,
+        kind: Kind,
+        tag: u32,
+        head: [u64; N],
+        header: &[u8],
+        body: &verbus_mempool::user::Span,
+    ) -> bool {
+        let start = 8 * N + header.len();
+        let is_sent = (self.writer()).write(kind, tag, start + body.len(), |space| {
+            fill(&mut space[..start], head, header);
+            space[start..].copy_from_slice(body.bytes());
+        });
+        let memory = self.fast_path.memory();
+        if memory.has_sleepers() && memory.take_sleepers().count() > 0 {
+            self.wake_reader();
+        }
+        is_sent
+    }
+
     #[cold]
     fn wake_reader(&self) {
         if self

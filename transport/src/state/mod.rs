@@ -7,4 +7,5 @@ pub mod node;
 pub mod peer;
 pub mod places;
 pub mod publication;
+pub mod receives;
 pub mod subscription;

@@ -16,6 +16,7 @@ use crate::runtime::clock::{after, earlier};
 use crate::state::mirror;
 use crate::state::node::{EndpointCounters, NodeState};
 use crate::state::places::Places;
+use crate::state::receives::Receives;
 use crate::stats::{Counter, Row};
 
 /// A subscription with its counters and its clock.
@@ -24,6 +25,7 @@ pub(crate) struct Merged<S> {
     pub listed: EndpointCounters,
     pub filter: SharedFilter,
     pub places: Arc<Places>,
+    pub receives: Arc<Receives>,
     born: Instant,
     /// Until a poll after this time, publishers that were waiting for it to listen may yet dial.
     settles_at: Option<Instant>,
@@ -39,6 +41,7 @@ impl<S: Source> Merged<S> {
             subscription: Subscription::new(filter.clone(), len_max, clock),
             settles_at: (options.listen == Listen::Subscriber).then(|| after(born, options.grace)),
             places: Places::of(&listed.node.address),
+            receives: Arc::default(),
             listed,
             filter,
             born,

@@ -85,6 +85,8 @@ stats! {
     foreign = Foreign;
     /// Requests that the server dropped, since their deadline passed before it read them.
     expired = Expired;
+    /// Bytes of payloads over 8 KiB that verbus copied with the CPU. The kernel's copies do not count.
+    bytes_copied = BytesCopied;
 }
 
 /// Which endpoint a row of counters belongs to.

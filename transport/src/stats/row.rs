@@ -50,6 +50,8 @@ pub enum Counter {
     Foreign,
     /// Requests whose deadline passed before the server read them.
     Expired,
+    /// Payload bytes of large messages that verbus copied with the CPU.
+    BytesCopied,
 }
 
 /// The counters of one stream or peer. Each word has one writer at a time, so counting is a

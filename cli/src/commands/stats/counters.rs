@@ -64,4 +64,5 @@ counters! {
     frames_received, Detail, "Frames or packets taken from the device or the kernel";
     inline_sends, Detail, "RDMA sends whose bytes went inside the work request";
     remote_reads, Detail, "Frames fetched by RDMA READ";
+    bytes_copied, Detail, "Bytes of large payloads that the CPU copied";
 }

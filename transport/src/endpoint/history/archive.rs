@@ -72,7 +72,7 @@ impl ArchiveClient {
         } else {
             DEADLINE_MIN
         };
-        let sent = (self.client).request(LaneChoice::Any, 0, bytes, after(now, timeout));
+        let sent = (self.client).request(LaneChoice::Any, 0, bytes.into(), after(now, timeout));
         (sent.map_err(|cause| self.warn(owner, Error::from(cause).at(self.node.address())))).is_ok()
     }
 
@@ -84,7 +84,7 @@ impl ArchiveClient {
     ) {
         let (mut outcome, node) = (None, &self.node);
         self.client.poll(1, |_, reply| {
-            let taken = take(reply.as_ref().ok().map(|(_, bytes)| *bytes));
+            let taken = take(reply.as_ref().ok().map(|(_, bytes, _)| *bytes));
             let fault = |it: Malformed| Error::new(ErrorKind::Protocol, it.to_string());
             let taken = taken.map_err(|it| fault(it).at(node.address()));
             outcome = Some(reply.map_err(Error::from).and(taken));

@@ -72,7 +72,7 @@ impl LaneConnection {
     /// Returns whether it took the request.
     #[inline(always)]
     pub fn send(&mut self, request: &Request<'_>) -> Result<bool, SendError> {
-        let len = request.bytes.len();
+        let len = request.payload.len();
         SendError::check_len(len, self.info.len_max)?;
         if self.sender.get_mut().is_closed() {
             return Ok(false);
@@ -90,7 +90,7 @@ impl LaneConnection {
             return Ok(false);
         };
         let (sender, head) = (self.sender.get_mut(), [request.id, deadline]);
-        if sender.send(Kind::REQUEST, request.schema, head, request.bytes) {
+        if sender.send(Kind::REQUEST, request.schema, head, request.payload) {
             (self.unanswered, self.last_id) = (self.unanswered + 1, request.id);
             self.row.count_sent(len);
             return Ok(true);
@@ -119,7 +119,9 @@ impl LaneConnection {
         let sender = self.sender.get_mut();
         if self.probe.is_none() && !sender.is_closed() {
             let now = steady::now();
-            self.probe = sender.send(Kind::CLOCK, 0, [now], &[]).then_some(now);
+            self.probe = sender
+                .send(Kind::CLOCK, 0, [now], [][..].into())
+                .then_some(now);
         }
     }
 

@@ -4,6 +4,7 @@
 //! `routing` says where a request may go. The other files are the client's activities.
 
 mod connection;
+mod loan;
 mod receiving;
 mod routing;
 mod sending;
@@ -12,4 +13,5 @@ mod state;
 mod timers;
 mod waiting;
 
+pub use loan::RequestLoan;
 pub use state::{Client, LaneChoice, Outcome};

@@ -55,7 +55,7 @@ impl Client {
             self.pending.remove(id);
             count += 1;
             goes_on = match outcome {
-                Ok((schema, bytes)) => handle(id, Ok((schema, &bytes))),
+                Ok((schema, bytes, placed)) => handle(id, Ok((schema, &bytes, placed))),
                 Err(cause) => handle(id, Err(cause)),
             };
         }
@@ -134,7 +134,14 @@ impl Client {
                 lane.unanswered = lane.unanswered.saturating_sub(1);
                 if (self.pending.get(id)).is_some_and(|it| it.state == RequestState::Sent(key)) {
                     handled += 1;
-                    if !handle(&mut self.pending, id, outcome) {
+                    let mut placed = None;
+                    let outcome = outcome.map(|(schema, mut bytes)| {
+                        (bytes, placed) = self.receives.place(bytes, &self.listed.row);
+                        (schema, bytes, placed)
+                    });
+                    if !handle(&mut self.pending, id, outcome)
+                        || !self.receives.goes_on_after(placed)
+                    {
                         limit = handled;
                     }
                     len.inspect(|len| lane.row.count_received(1, *len));

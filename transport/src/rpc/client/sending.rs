@@ -3,7 +3,6 @@
 use std::time::Instant;
 
 use slab::Slab;
-use verbus_proto::memory;
 use verbus_proto::wire::record::Kind;
 
 use super::connection::LaneConnection;
@@ -12,6 +11,7 @@ use super::servers::ListedServer;
 use super::state::{InFlight, Request, RequestState, Unsent};
 use super::{Client, LaneChoice};
 use crate::error::{CallError, SendError};
+use crate::rpc::pipe::Payload;
 use crate::runtime::steady;
 use crate::stats::Counter;
 
@@ -44,17 +44,17 @@ impl ListedServer {
 
 impl Client {
     /// Accepts a request, and returns its id.
-    #[inline]
+    #[inline(always)]
     pub fn request(
         &mut self,
         choice: LaneChoice,
         schema: u32,
-        bytes: &[u8],
+        payload: Payload<'_>,
         deadline: Instant,
     ) -> Result<u64, SendError> {
-        SendError::check_len(bytes.len(), self.len_max)?;
+        payload.check(self.len_max)?;
         let Some(id) = self.pending.next_id() else {
-            return Err(self.refuse(choice, bytes.len()));
+            return Err(self.refuse(choice, payload.len()));
         };
         let deadline = self.epoch.time_of(deadline);
         let request = Request {
@@ -62,7 +62,7 @@ impl Client {
             choice,
             deadline,
             schema,
-            bytes,
+            payload,
         };
         let state = match self.send_fast(&request)? {
             Some(connection) => RequestState::Sent(connection),
@@ -75,6 +75,38 @@ impl Client {
         });
         (self.earliest, self.refused) = (self.earliest.min(deadline), None);
         Ok(id)
+    }
+
+    /// Accepts a request that had room when its loan was made, whatever has happened since.
+    pub(super) fn insist(
+        &mut self,
+        choice: LaneChoice,
+        payload: Payload<'_>,
+        deadline: Instant,
+    ) -> u64 {
+        let cause = match self.request(choice, 0, payload, deadline) {
+            Ok(id) => return id,
+            Err(cause) => cause,
+        };
+        let id = self.pending.next_id().expect("the loan has had the client");
+        let (deadline, state) = (self.epoch.time_of(deadline), RequestState::Unsent);
+        self.pending.insert(InFlight {
+            deadline,
+            choice,
+            state,
+        });
+        (self.earliest, self.refused) = (self.earliest.min(deadline), None);
+        if cause != SendError::BackPressured || self.keep(id, choice, 0, payload).is_err() {
+            self.end(id, Err(CallError::NeverSent(cause.into())));
+        }
+        id
+    }
+
+    /// Whether a request of `len` bytes would be accepted.
+    pub(super) fn would_accept(&self, choice: LaneChoice, len: usize) -> bool {
+        self.pending.next_id().is_some()
+            && ((self.has_room(choice, len) && !self.is_behind_unsent(choice))
+                || self.may_keep(choice, len))
     }
 
     /// The fast path: with one server and nothing waiting, tries the lane whose turn it is.
@@ -148,7 +180,7 @@ impl Client {
             id,
             choice,
             schema,
-            bytes,
+            payload,
             ..
         } = request;
         if self.unsent.is_empty()
@@ -163,18 +195,29 @@ impl Client {
         {
             return Ok(RequestState::Sent(connection));
         }
-        if !self.may_keep(choice, bytes.len()) {
-            return Err(self.refuse(choice, bytes.len()));
+        if !self.may_keep(choice, payload.len()) {
+            return Err(self.refuse(choice, payload.len()));
         }
+        self.keep(id, choice, schema, payload)?;
+        Ok(RequestState::Unsent)
+    }
+
+    fn keep(
+        &mut self,
+        id: u64,
+        choice: LaneChoice,
+        schema: u32,
+        payload: Payload<'_>,
+    ) -> Result<(), SendError> {
         let before = self.unsent.back().map_or(0, |last| last.bytes_so_far);
         self.unsent.push_back(Unsent {
-            bytes_so_far: before + bytes.len(),
+            bytes_so_far: before + payload.len(),
             id,
             choice,
             schema,
-            bytes: memory::copy(bytes)?,
+            payload: payload.keep()?,
         });
-        Ok(RequestState::Unsent)
+        Ok(())
     }
 
     pub(super) fn is_behind_unsent(&self, choice: LaneChoice) -> bool {
@@ -187,14 +230,14 @@ impl Client {
     pub(super) fn may_keep(&self, choice: LaneChoice, len: usize) -> bool {
         let ends = self.unsent.front().zip(self.unsent.back());
         let kept = ends.map_or(0, |(first, last)| {
-            first.bytes.len() + last.bytes_so_far - first.bytes_so_far
+            first.payload.len() + last.bytes_so_far - first.bytes_so_far
         });
         self.connections_for(choice).next().is_none()
             && (self.unsent.is_empty() || kept + len <= self.listed.node.address.options.ring)
     }
 
     #[cold]
-    fn refuse(&mut self, choice: LaneChoice, len: usize) -> SendError {
+    pub(super) fn refuse(&mut self, choice: LaneChoice, len: usize) -> SendError {
         self.refused = Some((choice, len));
         self.has_told_of_room.set(false);
         self.listed.row.add(Counter::BackPressured, 1);
@@ -213,7 +256,7 @@ impl Client {
                 choice,
                 deadline: self.pending.get(id).map_or(0, |it| it.deadline),
                 schema: unsent.schema,
-                bytes: &unsent.bytes,
+                payload: unsent.payload.get(),
             };
             // The caller has given up on it, and must be able to trust "never sent".
             let is_late = request.deadline <= steady::now_against(request.deadline);

@@ -13,7 +13,7 @@ use super::connection::LaneConnection;
 use super::state::{RequestState, Unsent};
 use crate::config::{Address, Scheme};
 use crate::error::{CallError, Error, ErrorKind, Result};
-use crate::rpc::pipe::{Pipe, PipeSender};
+use crate::rpc::pipe::{KeptPayload, Pipe, PipeSender};
 use crate::runtime::steady;
 use crate::session::NetClient;
 use crate::session::reactor::Reactor;
@@ -198,7 +198,7 @@ impl Client {
                     id,
                     choice: request.choice,
                     schema: record.tag,
-                    bytes,
+                    payload: KeptPayload { bytes, body: None },
                     bytes_so_far: 0,
                 });
             }
@@ -206,7 +206,7 @@ impl Client {
         taken.extend(self.unsent.drain(..));
         self.unsent = taken.into();
         self.unsent.iter_mut().fold(0, |before, unsent| {
-            unsent.bytes_so_far = before + unsent.bytes.len();
+            unsent.bytes_so_far = before + unsent.payload.len();
             unsent.bytes_so_far
         });
     }

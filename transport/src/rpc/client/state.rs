@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use foldhash::HashMap;
 use slab::Slab;
@@ -13,16 +14,19 @@ use super::connection::LaneConnection;
 use super::servers::ListedServer;
 use crate::config::{Address, Pick, Scheme};
 use crate::error::{CallError, Error};
+use crate::rpc::pipe::{KeptPayload, Payload};
 use crate::runtime::clock::Occasionally;
 use crate::runtime::steady::{self, Epoch};
 use crate::session::reactor::Reactor;
 use crate::state::node::EndpointCounters;
+use crate::state::receives::{Placed, Receives};
+use crate::util::random_id;
 
-/// A reply's schema id and bytes, or why there is none.
-pub type Outcome<'a> = Result<(u32, &'a [u8]), CallError>;
+/// A reply's schema id and bytes and where the rest of them are, or why there is none.
+pub type Outcome<'a> = Result<(u32, &'a [u8], Option<Placed>), CallError>;
 
 /// The same, copied out of its buffer.
-pub type KeptOutcome = Result<(u32, Vec<u8>), CallError>;
+pub type KeptOutcome = Result<(u32, Vec<u8>, Option<Placed>), CallError>;
 
 /// Which lane a request goes to.
 #[derive(Debug, Clone, Copy)]
@@ -40,7 +44,7 @@ pub(super) struct Request<'a> {
     pub choice: LaneChoice,
     pub deadline: Nanos,
     pub schema: u32,
-    pub bytes: &'a [u8],
+    pub payload: Payload<'a>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -63,7 +67,7 @@ pub(super) struct Unsent {
     pub id: u64,
     pub choice: LaneChoice,
     pub schema: u32,
-    pub bytes: Vec<u8>,
+    pub payload: KeptPayload,
     /// Its bytes and those of all that were kept before it, since none was.
     pub bytes_so_far: usize,
 }
@@ -103,6 +107,10 @@ pub struct Client {
     pub(super) answer: Option<Nanos>,
     pub(super) service: String,
     pub(super) len_max: usize,
+    /// The memory that is posted for replies.
+    pub receives: Arc<Receives>,
+    /// Tells its loans from those of others, whose bytes its servers must not see.
+    pub(super) loan_id: u64,
     pub(super) listed: EndpointCounters,
     pub(super) reactor: Rc<Reactor>,
 }
@@ -137,6 +145,8 @@ impl Client {
             answer: address.options.answer.map(steady::nanos),
             service: service.into(),
             len_max: address.options.max_message,
+            receives: Arc::default(),
+            loan_id: random_id(),
             listed,
             reactor: Rc::clone(reactor),
         })

@@ -11,6 +11,7 @@ use super::state::{KeptOutcome, RequestState, Unsent};
 use super::{Client, LaneChoice};
 use crate::config::Pick;
 use crate::error::{CallError, Error, SendError};
+use crate::rpc::pipe::Payload;
 use crate::session::reactor::Ready;
 
 impl Client {
@@ -19,13 +20,13 @@ impl Client {
         &mut self,
         choice: LaneChoice,
         schema: u32,
-        bytes: &[u8],
+        payload: Payload<'_>,
         deadline: Instant,
     ) -> KeptOutcome {
         let mut ours = None;
         loop {
             if ours.is_none() {
-                ours = match self.request(choice, schema, bytes, deadline) {
+                ours = match self.request(choice, schema, payload, deadline) {
                     Ok(id) => Some(id),
                     Err(SendError::BackPressured) if Instant::now() < deadline => None,
                     Err(cause) => {
@@ -58,8 +59,8 @@ impl Client {
                 .get_mut(id)
                 .into_iter()
                 .for_each(|request| request.state = RequestState::Ended);
-            let kept = outcome.and_then(|(schema, bytes)| match memory::copy(bytes) {
-                Ok(copy) => Ok((schema, copy)),
+            let kept = outcome.and_then(|(schema, bytes, placed)| match memory::copy(bytes) {
+                Ok(copy) => Ok((schema, copy, placed)),
                 Err(_) => Err(unread(bytes.len(), usize::MAX)),
             });
             arrived.push((id, kept));
@@ -109,13 +110,9 @@ struct HasWork<'a>(&'a Client);
 impl Ready for HasWork<'_> {
     fn is_ready(&self) -> bool {
         let client = self.0;
-        let can_retry = |(choice, len)| {
-            client.pending.next_id().is_some()
-                && ((client.has_room(choice, len) && !client.is_behind_unsent(choice))
-                    || client.may_keep(choice, len))
-        };
+        let can_retry = |(choice, len)| client.would_accept(choice, len);
         let can_go = |(index, unsent): (usize, &Unsent)| {
-            client.has_room(unsent.choice, unsent.bytes.len())
+            client.has_room(unsent.choice, unsent.payload.len())
                 && !client
                     .unsent
                     .iter()

@@ -10,4 +10,4 @@ mod reply;
 pub(crate) use delivery::Replies;
 pub use polling::Server;
 pub(crate) use polling::ServerBackend;
-pub use reply::Reply;
+pub use reply::{Reply, ReplyLoan};

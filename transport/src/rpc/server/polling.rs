@@ -19,6 +19,7 @@ use crate::session::{LingerSet, NetServer};
 use crate::shm::ShmServer;
 use crate::shm::parking::Parking;
 use crate::state::node::EndpointCounters;
+use crate::state::receives::{Placed, Receives};
 
 /// The most requests and parts of requests that one client gets read in one poll.
 const RECORDS_PER_TURN: usize = 256;
@@ -46,6 +47,8 @@ pub struct Server {
     common: Rc<Common>,
     linger_set: Arc<LingerSet>,
     backend: ServerBackend,
+    /// The memory that is posted for requests.
+    pub receives: Arc<Receives>,
     listed: EndpointCounters,
     reactor: Rc<Reactor>,
 }
@@ -61,6 +64,7 @@ impl Server {
         let common = Rc::new(Common {
             len_max: options.max_message,
             unanswered_max: options.in_flight,
+            pool: (Arc::clone(&reactor.pool), options.pool_len()),
             epoch: Epoch::get(),
             owner: Default::default(),
             reactor: Rc::downgrade(reactor),
@@ -76,6 +80,7 @@ impl Server {
             common,
             linger_set: Arc::clone(&replies.linger_set),
             backend,
+            receives: Arc::default(),
             listed,
             reactor: Rc::clone(reactor),
         }
@@ -87,7 +92,7 @@ impl Server {
     pub fn poll(
         &mut self,
         mut limit: usize,
-        mut handle: impl FnMut(u32, &[u8], Reply) -> bool,
+        mut handle: impl FnMut(u32, &[u8], Option<Placed>, Reply) -> bool,
     ) -> usize {
         let has_arrivals = match &self.backend {
             ServerBackend::Shm(backend) => backend.has_updates(),
@@ -128,7 +133,7 @@ impl Server {
         index: usize,
         limit: &mut usize,
         handled: &mut usize,
-        handle: &mut impl FnMut(u32, &[u8], Reply) -> bool,
+        handle: &mut impl FnMut(u32, &[u8], Option<Placed>, Reply) -> bool,
     ) -> bool {
         let Some(client) = &mut self.clients[index] else {
             return false;
@@ -152,7 +157,15 @@ impl Server {
                     if len > len_max {
                         client.path.fail(id, &passed_over(len, len_max).to_string());
                         continue;
-                    } else if !handle(message.schema, bytes, client.path.reply_to(id, deadline)) {
+                    }
+                    let (bytes, placed) = self.receives.place(bytes, &self.listed.row);
+                    if !handle(
+                        message.schema,
+                        bytes,
+                        placed,
+                        client.path.reply_to(id, deadline),
+                    ) || !self.receives.goes_on_after(placed)
+                    {
                         *limit = *handled;
                     }
                     client.path.row.count_received(1, len);

@@ -3,16 +3,18 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::{Rc, Weak};
+use std::sync::Arc;
 use std::time::Instant;
 
-use verbus_proto::memory::{self, OutOfMemory};
+use verbus_mempool::large::{LargePool, Lease};
+use verbus_proto::memory::OutOfMemory;
 use verbus_proto::time::Nanos;
 use verbus_proto::wire::handshake::{REASON_LEN_MAX, cut};
 use verbus_proto::wire::record::Kind;
 
 use crate::error::SendError;
 use crate::events::Peer;
-use crate::rpc::pipe::PipeSender;
+use crate::rpc::pipe::{KeptPayload, Payload, PipeSender};
 use crate::runtime::steady::{self, Epoch};
 use crate::session::reactor::Reactor;
 use crate::stats::{Counter, Row};
@@ -21,6 +23,8 @@ use crate::stats::{Counter, Row};
 pub(super) struct Common {
     pub len_max: usize,
     pub unanswered_max: usize,
+    /// Where loans come from, and its limit.
+    pub pool: (Arc<LargePool>, usize),
     pub epoch: Epoch,
     pub owner: crate::fork::Process,
     pub reactor: Weak<Reactor>,
@@ -64,7 +68,7 @@ struct Overflow {
     kind: Kind,
     schema: u32,
     id: u64,
-    bytes: Vec<u8>,
+    payload: KeptPayload,
 }
 
 impl Overflow {
@@ -74,7 +78,10 @@ impl Overflow {
             kind: Kind::FAILURE,
             schema: 0,
             id,
-            bytes: cause.to_string().into(),
+            payload: KeptPayload {
+                bytes: cause.to_string().into(),
+                body: None,
+            },
         }
     }
 }
@@ -93,6 +100,8 @@ pub(super) struct ReplyPath {
     peer: Peer,
     /// The server's number for the client.
     index: usize,
+    /// Tells its loans from those for other clients, whose bytes it must not see.
+    loan_id: u64,
     common: Rc<Common>,
 }
 
@@ -110,6 +119,7 @@ impl ReplyPath {
             row,
             peer,
             index,
+            loan_id: crate::util::random_id(),
             common: Rc::clone(common),
         });
         let mut paths = common.paths.borrow_mut();
@@ -128,7 +138,12 @@ impl ReplyPath {
 
     /// Answers with an error. With no memory even for that, the request ends at its deadline.
     pub fn fail(self: &Rc<Self>, id: u64, reason: &str) {
-        let _ = self.answer(Kind::FAILURE, 0, id, cut(reason, REASON_LEN_MAX).as_bytes());
+        let _ = self.answer(
+            Kind::FAILURE,
+            0,
+            id,
+            cut(reason, REASON_LEN_MAX).as_bytes().into(),
+        );
     }
 
     #[cold]
@@ -143,12 +158,17 @@ impl ReplyPath {
     #[cold]
     pub fn expire(self: &Rc<Self>, id: u64) {
         self.row.add(Counter::Expired, 1);
-        let _ = self.send(Kind::EXPIRED, 0, id, &[]);
+        let _ = self.send(Kind::EXPIRED, 0, id, [][..].into());
     }
 
     #[cold]
     pub fn answer_probe(self: &Rc<Self>, probe: u64) {
-        let _ = self.send(Kind::CLOCK, 0, probe, &steady::now().to_le_bytes());
+        let _ = self.send(
+            Kind::CLOCK,
+            0,
+            probe,
+            steady::now().to_le_bytes()[..].into(),
+        );
     }
 
     /// Whether the client's requests may be read: it takes its replies, and has not too many
@@ -182,10 +202,10 @@ impl ReplyPath {
         kind: Kind,
         schema: u32,
         id: u64,
-        bytes: &[u8],
+        payload: Payload<'_>,
     ) -> Result<(), OutOfMemory> {
-        if self.send(kind, schema, id, bytes)? {
-            self.row.count_sent(bytes.len());
+        if self.send(kind, schema, id, payload)? {
+            self.row.count_sent(payload.len());
             if self.is_owed_too_many() {
                 self.common.wake_server();
             }
@@ -200,7 +220,7 @@ impl ReplyPath {
         kind: Kind,
         schema: u32,
         id: u64,
-        bytes: &[u8],
+        payload: Payload<'_>,
     ) -> Result<bool, OutOfMemory> {
         let ReplyQueue {
             sender: Some(sender),
@@ -209,16 +229,14 @@ impl ReplyPath {
         else {
             return Ok(false);
         };
-        if !overflow.is_empty() || !sender.send(kind, schema, [id], bytes) {
-            let copy = sender.check_memory(kind, bytes.len());
-            let reply = copy
-                .and_then(|()| memory::copy(bytes))
-                .map(|bytes| Overflow {
-                    kind,
-                    schema,
-                    id,
-                    bytes,
-                });
+        if !overflow.is_empty() || !sender.send(kind, schema, [id], payload) {
+            let copy = sender.check_memory(kind, payload.len());
+            let reply = copy.and_then(|()| payload.keep()).map(|payload| Overflow {
+                kind,
+                schema,
+                id,
+                payload,
+            });
             self.keep(overflow, reply?);
         }
         Ok(true)
@@ -245,10 +263,11 @@ impl ReplyPath {
             return false;
         };
         while let Some(first) = overflow.front_mut() {
-            if sender.is_closed() || sender.send(first.kind, first.schema, [first.id], &first.bytes)
+            if sender.is_closed()
+                || sender.send(first.kind, first.schema, [first.id], first.payload.get())
             {
                 overflow.pop_front();
-            } else if let Err(cause) = sender.check_memory(first.kind, first.bytes.len()) {
+            } else if let Err(cause) = sender.check_memory(first.kind, first.payload.len()) {
                 *first = Overflow::failure(first.id, cause);
             } else {
                 break;
@@ -276,7 +295,7 @@ impl ReplyPath {
             return false;
         };
         overflow.front().is_some_and(|first| {
-            sender.is_closed() || sender.has_room(first.kind, first.bytes.len())
+            sender.is_closed() || sender.has_room(first.kind, first.payload.len())
         })
     }
 
@@ -315,16 +334,30 @@ impl Reply {
 
     /// Answers. A reply that is too large, or finds no memory, becomes an error for the client too.
     #[inline]
-    pub fn send(mut self, schema: u32, bytes: &[u8]) -> Result<(), SendError> {
+    pub fn send(mut self, schema: u32, payload: Payload<'_>) -> Result<(), SendError> {
         let Some(path) = self.path.take() else {
             return Ok(());
         };
-        let checked = SendError::check_len(bytes.len(), path.common.len_max)
-            .and_then(|()| Ok(path.answer(Kind::REPLY, schema, self.id, bytes)?));
+        let checked = (payload.check(path.common.len_max))
+            .and_then(|()| Ok(path.answer(Kind::REPLY, schema, self.id, payload)?));
         if let Err(cause) = checked {
             path.fail(self.id, &cause.to_string());
         }
         checked
+    }
+
+    /// Lends the space for the answer. If there is none, the client gets that error too.
+    pub fn loan(self, len: usize) -> Result<ReplyLoan, SendError> {
+        let (path, (pool, limit)) = (self.path(), &self.path().common.pool);
+        let taken = SendError::check_len(len, path.common.len_max)
+            .and_then(|()| Ok(pool.take(len, 0, [path.loan_id, 0, 0], *limit)?));
+        match taken {
+            Ok(bytes) => Ok(ReplyLoan { bytes, reply: self }),
+            Err(cause) => {
+                self.fail(&cause.to_string());
+                Err(cause)
+            }
+        }
     }
 
     /// Answers with an error.
@@ -332,6 +365,20 @@ impl Reply {
         if let Some(path) = self.path.take() {
             path.fail(self.id, reason);
         }
+    }
+}
+
+/// An answer that is being written in place.
+pub struct ReplyLoan {
+    /// The answer.
+    pub bytes: Lease,
+    reply: Reply,
+}
+
+impl ReplyLoan {
+    /// Sends it. Only a lack of memory could stop that, and the client would then get the error.
+    pub fn send(self) {
+        let _ = (self.reply).send(0, Payload::of(&[], &self.bytes.into_span()));
     }
 }
 

@@ -225,6 +225,8 @@ impl Network {
     fn dispatch_rare(&mut self, fabric: usize, event: LinkEvent) {
         match event {
             LinkEvent::Frame(id, frame) => self.receive(LinkRef { fabric, id }, frame),
+            LinkEvent::Offer(id, frame) => self.receive(LinkRef { fabric, id }, frame),
+            LinkEvent::Landed(_) | LinkEvent::Transferred(_) => {}
             LinkEvent::Up(id, link) => match self.request_ids.get(&link.request_id) {
                 Some(&owner) => {
                     let key = self.link_up(owner, LinkRef { fabric, id }, *link);

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use verbus_mempool::biased_lock::{BiasedLock, OwnerGuard};
+use verbus_mempool::large::LargePool;
 
 use super::doorbell::Doorbell;
 use super::progress::ProgressThread;
@@ -17,6 +18,7 @@ use crate::error::{Error, Result};
 use crate::fork::Process;
 use crate::link::FabricContext;
 use crate::runtime::Runtime;
+use crate::runtime::pool::new_pool;
 use crate::runtime::wakeup::Wakeup;
 use crate::session::network::Network;
 use crate::util::log;
@@ -38,6 +40,8 @@ pub struct Reactor {
     pub(super) owner: Process,
     pub(crate) wakeup: Arc<Wakeup>,
     pub(crate) runtime: Arc<Runtime>,
+    /// The buffers for large messages.
+    pub(crate) pool: Arc<LargePool>,
 }
 
 impl Reactor {
@@ -59,6 +63,7 @@ impl Reactor {
             runtime: Arc::clone(runtime),
             wakeup: Arc::clone(&wakeup),
         };
+        let pool = new_pool(runtime);
         let reactor = Rc::new_cyclic(|this| Self {
             progress: OnceCell::new(),
             network: BiasedLock::new(Network::new(context)),
@@ -68,6 +73,7 @@ impl Reactor {
             this: this.clone(),
             owner,
             wakeup,
+            pool: Arc::clone(&pool),
             runtime: Arc::clone(runtime),
         });
         CURRENT.set(Rc::downgrade(&reactor));
