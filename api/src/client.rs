@@ -9,7 +9,8 @@ use verbus_transport::rpc::{self, LaneChoice};
 use verbus_transport::runtime::clock::after;
 
 use crate::{
-    CallError, Codec, Error, OwnedPayload, Payload, Result, Schema, SendError, Span, SpanMut,
+    CallError, Codec, Error, OwnedPayload, Payload, Remote, Result, Schema, SendError, Span,
+    SpanMut,
 };
 
 /// Names a request among those of its client. It converts to a number, and back.
@@ -179,6 +180,14 @@ impl Client {
     pub fn set_key(&mut self, key: Option<u64>) -> &mut Self {
         self.choice = key.map_or(LaneChoice::Any, LaneChoice::Key);
         self
+    }
+
+    /// This end of the connection that the next request would take, for gets and puts. Never waits.
+    ///
+    /// It fails until that is connected, so call [`Client::wait_for_server`] first. With several
+    /// lanes, or `?pick=spread`, it needs a [key](Client::set_key).
+    pub fn remote(&mut self) -> Result<Remote> {
+        Ok(Remote(self.inner.remote(self.choice)?.into()))
     }
 
     /// Hands the ends of up to `limit` requests to `handle`, and returns how many. Never waits.

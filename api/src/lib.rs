@@ -54,12 +54,14 @@ mod payload;
 mod publisher;
 mod region;
 mod relay;
+mod remote;
 mod server;
 mod subscriber;
 mod wait;
 
 /// The crate whose `Pod` trait marks the types that [`Plain`] carries.
 pub use bytemuck;
+pub use verbus_transport::access::Access;
 pub use verbus_transport::endpoint::Placed;
 pub use verbus_transport::endpoint::history::{Checkpoint, History, Start};
 pub use verbus_transport::error::{CallError, Error, ErrorKind, Result, SendError};
@@ -83,6 +85,7 @@ pub use payload::Payload;
 pub use publisher::{Batch, Loan, Publisher, TypedPublisher};
 pub use region::{Region, Span, SpanMut};
 pub use relay::Relay;
+pub use remote::{AnySpan, Exposure, Remote, Token, Transfer, TransferId};
 pub use server::{Reply, ReplyLoan, Server};
 pub use subscriber::Subscriber;
 pub use wait::{Signal, Waitable, wait_any};
@@ -113,3 +116,4 @@ opaque_debug!(
 opaque_debug!(AsyncClient);
 opaque_debug!(ReplyLoan, RequestLoan<'_>);
 opaque_debug!(Doorbell, Relay, Reply, RunningLanes, Server, Subscriber);
+opaque_debug!(Exposure, Remote, Transfer);

@@ -7,7 +7,7 @@ use verbus_transport::config::Wait;
 use verbus_transport::fork::PerProcess;
 use verbus_transport::rpc;
 
-use crate::{Codec, Payload, Peer, Result, Schema, SendError, Span, SpanMut};
+use crate::{Codec, Payload, Peer, Remote, Result, Schema, SendError, Span, SpanMut};
 
 /// Answers the requests for one service that come to one lane.
 ///
@@ -119,6 +119,11 @@ impl Reply {
     /// The client that made the request, as events and statistics name it.
     pub fn peer(&self) -> &Peer {
         self.0.peer()
+    }
+
+    /// This end of the client's connection, for gets and puts. It may be kept after the reply.
+    pub fn remote(&self) -> Remote {
+        Remote(self.0.remote().into())
     }
 
     /// When the client gives the request up, on this host's clock. Check it before you act on a

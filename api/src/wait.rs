@@ -6,13 +6,15 @@ use std::time::{Duration, Instant};
 use verbus_transport::config::Wait;
 use verbus_transport::session::reactor::{self, Reactor, Ready};
 
-use crate::{Client, Confirmations, Node, Publisher, Relay, Server, Subscriber, TypedPublisher};
+use crate::{
+    Client, Confirmations, Node, Publisher, Relay, Remote, Server, Subscriber, TypedPublisher,
+};
 
 /// A handle that [`wait_any`] takes.
 ///
 /// | Handle | Ready when |
 /// |---|---|
-/// | [`Subscriber`], [`Server`], [`Client`], [`Confirmations`] | a poll has something to do |
+/// | [`Subscriber`], [`Server`], [`Client`], [`Confirmations`], [`Remote`] | a poll has something to do |
 /// | [`Publisher`], [`TypedPublisher`] | the send that was last refused has room |
 /// | [`Relay`] | the same, or a flush is due |
 /// | [`Node`] | it has events |
@@ -55,6 +57,7 @@ waitable! {
     Publisher: this => &**this.stream, Some((this.stream.reactor(), this.mode));
     Relay: this => &**this.inner, Some((this.inner.stream().reactor(), this.mode));
     Node: this => &this.0, Some((this.0.reactor(), this.0.wait_mode()));
+    Remote: this => &*this.0, this.0.reactor();
     Signal: this => &*this.0, None;
 }
 

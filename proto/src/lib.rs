@@ -6,12 +6,14 @@
 //! | [`stream`] | Logs, cursors, publications, subscriptions, relays | `wire` |
 //! | [`retransmit`] | Reliable links and groups over datagrams | `wire`, `stream` |
 //! | [`history`] | Archives' requests and replies, and joining history to live streams | `wire`, `stream` |
+//! | [`access`] | Tokens, and the operations of gets and puts | `wire` |
 //! | [`rc`] | Headers and credits of RDMA reliable connections | |
 //!
 //! Internal to verbus; not a stable interface.
 
 #![forbid(unsafe_code)]
 
+pub mod access;
 pub mod backoff;
 pub mod error;
 pub mod half_open;

@@ -18,11 +18,13 @@
 //! | `listen` | Shared ports and accept queues |
 //! | `link` | The `Fabric` trait, and TCP, RC and datagrams under it |
 //! | `state` | What an endpoint keeps on every fabric: its node, peers and positions |
+//! | `access` | Exposures, gets and puts, with no I/O |
 //! | `session` | Publishing, subscribing and request pipes on links |
 //! | `shm` | The same on shared-memory rings |
 //! | `rpc` | Clients and servers, on either |
 //! | `endpoint` | Nodes, streams and subscribers, on either |
 
+pub mod access;
 pub mod config;
 pub mod devices;
 pub mod endpoint;

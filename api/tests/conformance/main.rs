@@ -39,6 +39,7 @@ mod names;
 mod oldest;
 mod processes;
 mod relays;
+mod remote_memory;
 mod requests;
 mod shared_memory;
 mod sizes;

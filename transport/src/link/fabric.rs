@@ -179,6 +179,10 @@ pub trait Fabric: Send {
     /// hears no more of it. The peer gets the frames that had reached it, then `Down`.
     fn close(&mut self, link: LinkId);
 
+    /// Breaks the link now, if it may be holding a span for a peer that has stalled. It is still to
+    /// be closed.
+    fn abort(&mut self, _link: LinkId) {}
+
     /// Runs timers, and returns when it next needs to. Called every few polls and before each
     /// sleep, so it must be cheap when nothing is due.
     fn tick(&mut self, now: Instant) -> Option<Instant>;

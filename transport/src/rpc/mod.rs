@@ -2,9 +2,11 @@
 
 mod client;
 mod pipe;
+mod remote;
 mod server;
 
 pub use client::{Client, LaneChoice, Outcome, RequestLoan};
 pub use pipe::Payload;
+pub use remote::{Exposure, Remote};
 pub(crate) use server::{Replies, ServerBackend};
 pub use server::{Reply, ReplyLoan, Server};

@@ -1,5 +1,6 @@
 //! A two-way connection between a client and one lane, on any fabric.
 
+use std::rc::Rc;
 use std::sync::Arc;
 
 use verbus_mempool::ring::Read;
@@ -8,6 +9,7 @@ use verbus_proto::memory::{self, OutOfMemory};
 use verbus_proto::wire::fragment::Assembled;
 use verbus_proto::wire::record::{self, Kind, Record};
 
+use crate::access::Driver;
 use crate::error::{Error, Result, SendError, protocol};
 use crate::events::Peer;
 use crate::session::{LingerSet, NetPipe, NetReceiver, NetSender};
@@ -169,6 +171,14 @@ impl PipeSender {
     pub fn abort(self, unsent: impl FnMut(Record<'_>)) {
         if let Self::Net(sender) = self {
             sender.abort(unsent);
+        }
+    }
+
+    /// The connection's one-sided access.
+    pub fn driver(&self) -> Rc<dyn Driver> {
+        match self {
+            Self::Shm(sender) => sender.driver(),
+            Self::Net(sender) => sender.driver(),
         }
     }
 

@@ -10,6 +10,7 @@ mod pipe;
 mod publisher;
 pub mod reactor;
 mod reassembly;
+mod remote;
 mod subscriber;
 
 pub(crate) use network::linger::LingerSet;

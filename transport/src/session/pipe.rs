@@ -1,6 +1,6 @@
 //! Connections on a network as pipes for requests and replies.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -14,6 +14,8 @@ use verbus_proto::wire::record::{Kind, Record};
 
 use super::frames::Frames;
 use super::reassembly::{Budget, Reassembly};
+use super::remote::NetDriver;
+use crate::access::Driver;
 use crate::config::Address;
 use crate::error::{Error, Result, protocol};
 use crate::events::{Peer, Role};
@@ -31,13 +33,17 @@ struct ConnectionGuard {
     reactor: Rc<Reactor>,
     connection: usize,
     linger: Cell<Duration>,
+    driver: OnceCell<Rc<NetDriver>>,
 }
 
 impl Drop for ConnectionGuard {
     fn drop(&mut self) {
-        self.reactor
-            .network()
-            .close_when_drained(self.connection, self.linger.get());
+        let mut network = self.reactor.network();
+        let machine = network.end_access(self.connection);
+        if let Some(driver) = self.driver.get() {
+            driver.ended.replace(machine);
+        }
+        network.close_when_drained(self.connection, self.linger.get());
     }
 }
 
@@ -75,6 +81,11 @@ impl NetSender {
     pub fn check_memory(&self, len: usize) -> Result<(), OutOfMemory> {
         let reserved = self.0.reactor.network().reserve(self.0.connection, len);
         reserved.map(drop)
+    }
+
+    pub fn driver(&self) -> Rc<dyn Driver> {
+        let make = || NetDriver::new(&self.0.reactor, self.0.connection);
+        self.0.driver.get_or_init(make).clone()
     }
 
     pub fn is_delivered(&self) -> bool {
@@ -168,6 +179,7 @@ fn pipe(
         reactor: Rc::clone(reactor),
         connection,
         linger: options.linger.into(),
+        driver: OnceCell::new(),
     });
     let (frames, assembler) = (
         Frames::new(reactor, connection),

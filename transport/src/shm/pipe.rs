@@ -43,6 +43,12 @@ pub(crate) struct ShmSender {
 }
 
 impl ShmSender {
+    pub fn driver(&self) -> std::rc::Rc<dyn crate::access::Driver> {
+        let row = Runtime::shared().expect("it is in use").counters.row();
+        let cause = Error::new(ErrorKind::Unsupported, "shm:// has no gets or puts");
+        crate::access::Ended::driver(row, cause)
+    }
+
     #[inline]
     pub fn send<const N: usize>(
         &mut self,

@@ -87,6 +87,12 @@ stats! {
     expired = Expired;
     /// Bytes of payloads over 8 KiB that verbus copied with the CPU. The kernel's copies do not count.
     bytes_copied = BytesCopied;
+    /// Gets that this end started, and that succeeded. Each of a batch counts.
+    gets = Gets;
+    /// The same for puts.
+    puts = Puts;
+    /// The bytes that they moved.
+    bytes_transferred = BytesTransferred;
 }
 
 /// Which endpoint a row of counters belongs to.

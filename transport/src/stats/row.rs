@@ -52,6 +52,12 @@ pub enum Counter {
     Expired,
     /// Payload bytes of large messages that verbus copied with the CPU.
     BytesCopied,
+    /// Gets that we started, and that succeeded.
+    Gets,
+    /// The same for puts.
+    Puts,
+    /// The bytes that they moved.
+    BytesTransferred,
 }
 
 /// The counters of one stream or peer. Each word has one writer at a time, so counting is a

@@ -65,4 +65,7 @@ counters! {
     inline_sends, Detail, "RDMA sends whose bytes went inside the work request";
     remote_reads, Detail, "Frames fetched by RDMA READ";
     bytes_copied, Detail, "Bytes of large payloads that the CPU copied";
+    gets, Detail, "Gets from a peer's memory that succeeded";
+    puts, Detail, "Puts into a peer's memory that succeeded";
+    bytes_transferred, Detail, "Bytes that those gets and puts moved";
 }

@@ -6,6 +6,7 @@
 mod connection;
 mod loan;
 mod receiving;
+mod remote;
 mod routing;
 mod sending;
 mod servers;

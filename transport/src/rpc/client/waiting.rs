@@ -52,7 +52,7 @@ impl Client {
     }
 
     /// Reads what has come, and keeps the ends of requests for `poll`.
-    fn receive_and_keep(&mut self) {
+    pub(super) fn receive_and_keep(&mut self) {
         let mut arrived = Vec::new();
         self.receive(usize::MAX, |pending, id, outcome| {
             pending

@@ -63,6 +63,7 @@ impl Server {
         let options = &listed.node.address.options;
         let common = Rc::new(Common {
             len_max: options.max_message,
+            wait: options.wait,
             unanswered_max: options.in_flight,
             pool: (Arc::clone(&reactor.pool), options.pool_len()),
             epoch: Epoch::get(),

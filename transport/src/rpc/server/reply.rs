@@ -12,8 +12,11 @@ use verbus_proto::time::Nanos;
 use verbus_proto::wire::handshake::{REASON_LEN_MAX, cut};
 use verbus_proto::wire::record::Kind;
 
+use crate::access::{Ended, connection_ended};
+use crate::config::Wait;
 use crate::error::SendError;
 use crate::events::Peer;
+use crate::rpc::Remote;
 use crate::rpc::pipe::{KeptPayload, Payload, PipeSender};
 use crate::runtime::steady::{self, Epoch};
 use crate::session::reactor::Reactor;
@@ -22,6 +25,7 @@ use crate::stats::{Counter, Row};
 /// What the server and all its reply handles share.
 pub(super) struct Common {
     pub len_max: usize,
+    pub wait: Wait,
     pub unanswered_max: usize,
     /// Where loans come from, and its limit.
     pub pool: (Arc<LargePool>, usize),
@@ -325,6 +329,16 @@ impl Reply {
     /// The client.
     pub fn peer(&self) -> &Peer {
         &self.path().peer
+    }
+
+    /// Our end of the client's connection.
+    pub fn remote(&self) -> Remote {
+        let path = self.path();
+        let driver = match &path.queue.borrow().sender {
+            Some(sender) => sender.driver(),
+            None => Ended::driver(path.row.clone(), connection_ended()),
+        };
+        Remote::new(driver, path.common.reactor.upgrade(), path.common.wait)
     }
 
     /// When the client gives up.

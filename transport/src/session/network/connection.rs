@@ -11,6 +11,7 @@ use verbus_proto::wire::record::{self, Kind, Record, footprint};
 use verbus_proto::wire::topic::{Filter, Topics};
 
 use super::Network;
+use super::access::LinkAccess;
 use super::backlog::Backlog;
 use super::backoff::ClaimBackoff;
 use super::changes::LinkChanges;
@@ -21,7 +22,7 @@ use super::pump::{new_log, pump};
 use super::turn::{LinkRef, Owner};
 use crate::error::{Error, ErrorKind};
 use crate::events::{Peer, Role, StreamId};
-use crate::link::{Fabric, Frame, NewLink};
+use crate::link::{Fabric, Frame, LinkId, NewLink};
 use crate::runtime::clock::earlier;
 use crate::state::peer::ConnectedPeer;
 use crate::stats::Row;
@@ -54,6 +55,14 @@ impl Outbox {
     /// The records that the link has not had whole.
     pub fn unsent(&self) -> impl Iterator<Item = Record<'_>> {
         self.cursor.unsent(&self.log)
+    }
+
+    #[inline]
+    fn pump(&mut self, fabric: &mut dyn Fabric, link: LinkId) -> usize {
+        let frames = pump(fabric, link, &mut self.cursor, &self.log, &self.no_topics);
+        let is_backed_up = !self.cursor.is_caught_up(&self.log);
+        (self.backoff).note(is_backed_up && fabric.is_coalescing(link));
+        frames
     }
 
     #[inline]
@@ -95,6 +104,7 @@ pub struct Connection {
     pub changes: Option<Box<LinkChanges>>,
     pub handshake: Option<HandshakeWriter>,
     pub outbox: Option<Box<Outbox>>,
+    pub access: Option<Box<LinkAccess>>,
     /// The service to tell of input, and whether it has been told.
     pub service: Option<(usize, bool)>,
     pub presence: Option<ConnectedPeer>,
@@ -149,7 +159,8 @@ impl Connection {
         self.down.is_none()
             && (self.handshake.is_some()
                 || self.control.is_some()
-                || self.outbox.as_deref().is_some_and(queued))
+                || self.outbox.as_deref().is_some_and(queued)
+                || (self.access.as_ref()).is_some_and(|it| it.machine.has_output()))
     }
 
     fn pump(&mut self, fabric: &mut dyn Fabric) -> usize {
@@ -161,16 +172,14 @@ impl Connection {
         if let Some(control) = self.control {
             frames += self.pump_control(fabric, control);
         }
-        if let (None, Some(outbox)) = (&self.handshake, self.outbox.as_deref_mut()) {
-            frames += pump(
-                fabric,
-                self.link.id,
-                &mut outbox.cursor,
-                &outbox.log,
-                &outbox.no_topics,
-            );
-            let is_backed_up = !outbox.cursor.is_caught_up(&outbox.log);
-            (outbox.backoff).note(is_backed_up && fabric.is_coalescing(self.link.id));
+        if self.handshake.is_none() {
+            let (link, outbox) = (self.link.id, &mut self.outbox);
+            let mut messages =
+                |fabric: &mut dyn Fabric| outbox.as_mut().map_or(0, |it| it.pump(fabric, link));
+            frames += match &mut self.access {
+                Some(access) => access.pump(fabric, link, messages),
+                None => messages(fabric),
+            };
         }
         frames
     }
@@ -215,6 +224,7 @@ impl Network {
             changes: None,
             handshake: None,
             outbox: None,
+            access: None,
             service: None,
             presence: None,
             row: new.row,
@@ -247,6 +257,9 @@ impl Network {
     pub fn receive(&mut self, link: LinkRef, frame: Frame) {
         match self.route(link) {
             Some(key) if matches!(self.connections[key].state, ConnectionState::Open) => {
+                if self.connections[key].is_access(&frame) {
+                    return self.receive_access(key, frame);
+                }
                 self.connections[key].inbox.push_back(frame);
                 self.tell_service(key);
             }
@@ -271,7 +284,8 @@ impl Network {
         if !connection.is_open() {
             return self.give_up(key, cause);
         }
-        connection.down = Some(cause);
+        connection.down.get_or_insert(cause);
+        self.fail_access(key);
         self.unlist_reader(key);
         self.tell_service(key);
         self.end_session(key);
@@ -345,13 +359,21 @@ impl Network {
     }
 
     /// Sends what the connection has waiting, now or in later turns.
-    fn push(&mut self, key: usize) {
+    pub(super) fn push(&mut self, key: usize) {
         let connection = &mut self.connections[key];
         if connection.has_output() {
             connection.pump(&mut *self.fabrics[connection.link.fabric].fabric);
         }
-        let has_work =
-            connection.has_output() || matches!(connection.state, ConnectionState::Closing);
+        self.unsettle(key);
+    }
+
+    /// Has the turns look after the connection, if it has something to send or is closing.
+    #[inline]
+    pub(super) fn unsettle(&mut self, key: usize) {
+        let connection = &mut self.connections[key];
+        let has_work = connection.has_output()
+            || connection.is_paused()
+            || matches!(connection.state, ConnectionState::Closing);
         if has_work && !std::mem::replace(&mut connection.is_unsettled, true) {
             self.unsettled.push(key);
         }
@@ -367,7 +389,7 @@ impl Network {
             if connection.has_output() {
                 work += connection.pump(fabric);
             }
-            if connection.has_output() {
+            if connection.has_output() || connection.is_paused() {
                 continue;
             }
             if !matches!(connection.state, ConnectionState::Closing) {
@@ -456,6 +478,7 @@ impl Network {
 
     pub fn expire_connections(&mut self, now: Instant) {
         for key in 0..self.connections.capacity() {
+            self.expire_access(key, now);
             match self
                 .connections
                 .get(key)

@@ -5,6 +5,7 @@
 //! requests of a `lane`. A subscriber's `intake` gathers its inbound streams. `pump` packs records
 //! into frames. With `fan_in`, it is the publishers that dial.
 
+mod access;
 pub(super) mod backlog;
 mod backoff;
 mod changes;

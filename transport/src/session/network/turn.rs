@@ -226,7 +226,8 @@ impl Network {
         match event {
             LinkEvent::Frame(id, frame) => self.receive(LinkRef { fabric, id }, frame),
             LinkEvent::Offer(id, frame) => self.receive(LinkRef { fabric, id }, frame),
-            LinkEvent::Landed(_) | LinkEvent::Transferred(_) => {}
+            LinkEvent::Landed(_) => {}
+            LinkEvent::Transferred(id) => self.transferred(LinkRef { fabric, id }),
             LinkEvent::Up(id, link) => match self.request_ids.get(&link.request_id) {
                 Some(&owner) => {
                     let key = self.link_up(owner, LinkRef { fabric, id }, *link);

@@ -1,0 +1,42 @@
+//! How the application's thread reaches a network connection's one-sided access.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use super::reactor::Reactor;
+use crate::access::{Channel, Driver, Machine, NoChannel};
+
+pub(super) struct NetDriver {
+    reactor: Rc<Reactor>,
+    connection: usize,
+    /// The machine, once the connection has gone. Completions may still be taken from it.
+    pub ended: RefCell<Option<Machine>>,
+}
+
+impl NetDriver {
+    pub fn new(reactor: &Rc<Reactor>, connection: usize) -> Rc<Self> {
+        reactor.network().connections[connection].access();
+        Rc::new(Self {
+            reactor: Rc::clone(reactor),
+            connection,
+            ended: RefCell::default(),
+        })
+    }
+}
+
+impl Driver for NetDriver {
+    fn with(&self, act: &mut dyn FnMut(&mut Machine, &mut dyn Channel)) {
+        match &mut *self.ended.borrow_mut() {
+            Some(machine) => act(machine, &mut NoChannel),
+            None => self.reactor.network().with_access(self.connection, act),
+        }
+    }
+
+    fn peek(&self, look: &mut dyn FnMut(&mut Machine)) {
+        if let Some(machine) = &mut *self.ended.borrow_mut() {
+            return look(machine);
+        }
+        let mut network = self.reactor.network();
+        look(&mut network.connections[self.connection].access().machine);
+    }
+}
