@@ -7,6 +7,7 @@ use verbus_transport::config::Wait;
 use verbus_transport::fork::PerProcess;
 use verbus_transport::rpc::{self, LaneChoice};
 use verbus_transport::runtime::clock::after;
+use verbus_transport::session::reactor::Shared;
 
 use crate::{
     CallError, Codec, Error, OwnedPayload, Payload, Remote, Result, Schema, SendError, Span,
@@ -72,7 +73,7 @@ impl From<u64> for RequestId {
 /// # Ok::<(), verbus::Error>(())
 /// ```
 pub struct Client {
-    pub(crate) inner: PerProcess<rpc::Client>,
+    pub(crate) inner: PerProcess<Shared<rpc::Client>>,
     pub(crate) mode: Wait,
     pub(crate) choice: LaneChoice,
 }
@@ -80,7 +81,7 @@ pub struct Client {
 impl Client {
     pub(crate) fn new(inner: rpc::Client, mode: Wait) -> Self {
         Self {
-            inner: inner.into(),
+            inner: Shared::new(inner).into(),
             mode,
             choice: LaneChoice::Any,
         }
@@ -93,6 +94,7 @@ impl Client {
     #[inline]
     pub fn request(&mut self, bytes: &[u8], deadline: Instant) -> Result<RequestId, SendError> {
         self.inner
+            .enter()
             .request(self.choice, 0, bytes.into(), deadline)
             .map(RequestId)
     }
@@ -106,6 +108,7 @@ impl Client {
     ) -> Result<RequestId, SendError> {
         schema.with_encoded(value, |bytes| {
             self.inner
+                .enter()
                 .request(self.choice, schema.id(), bytes.into(), deadline)
                 .map(RequestId)
         })
@@ -119,13 +122,17 @@ impl Client {
         deadline: Instant,
     ) -> Result<RequestId, SendError> {
         let payload = rpc::Payload::of(header, &body.0);
-        (self.inner.request(self.choice, 0, payload, deadline)).map(RequestId)
+        (self
+            .inner
+            .enter()
+            .request(self.choice, 0, payload, deadline))
+        .map(RequestId)
     }
 
     /// Lends the space for a request of `len` bytes, unless that would be back-pressured. It may hold
     /// earlier requests of this client, so write all of it.
     pub fn loan(&mut self, len: usize, deadline: Instant) -> Result<RequestLoan<'_>, SendError> {
-        self.inner.loan(self.choice, len, deadline).map(RequestLoan)
+        rpc::Client::loan(self.inner.enter(), self.choice, len, deadline).map(RequestLoan)
     }
 
     /// Sends a request and waits for its end. The ends of others are kept for [`Client::poll`].
@@ -163,9 +170,12 @@ impl Client {
         payload: rpc::Payload<'_>,
         timeout: Duration,
     ) -> Result<OwnedPayload, CallError> {
-        let (schema, bytes, placed) =
-            self.inner
-                .call(self.choice, schema, payload, after(Instant::now(), timeout))?;
+        let (schema, bytes, placed) = self.inner.enter().call(
+            self.choice,
+            schema,
+            payload,
+            after(Instant::now(), timeout),
+        )?;
         let bytes = &bytes;
         OwnedPayload::of_reply(Payload {
             bytes,
@@ -187,7 +197,9 @@ impl Client {
     /// It fails until that is connected, so call [`Client::wait_for_server`] first. With several
     /// lanes, or `?pick=spread`, it needs a [key](Client::set_key).
     pub fn remote(&mut self) -> Result<Remote> {
-        Ok(Remote(self.inner.remote(self.choice)?.into()))
+        Ok(Remote(
+            Shared::new(self.inner.enter().remote(self.choice)?).into(),
+        ))
     }
 
     /// Hands the ends of up to `limit` requests to `handle`, and returns how many. Never waits.
@@ -210,7 +222,7 @@ impl Client {
         limit: usize,
         mut handle: impl FnMut(RequestId, Result<Payload<'_>, CallError>) -> bool,
     ) -> usize {
-        self.inner.poll(limit, |id, outcome| {
+        self.inner.enter().poll(limit, |id, outcome| {
             handle(
                 RequestId(id),
                 outcome.map(|(schema, bytes, placed)| Payload {
@@ -240,7 +252,7 @@ impl Client {
     /// Ends a request here, so that no poll reports it, and returns whether it had yet to end.
     /// The server may act on it all the same, and its reply is then dropped and counted.
     pub fn cancel(&mut self, id: RequestId) -> bool {
-        self.inner.cancel(id.0)
+        self.inner.enter().cancel(id.0)
     }
 
     /// How many requests have not ended.
@@ -250,14 +262,14 @@ impl Client {
 
     /// Posts memory for a reply, as [`Subscriber::receive_into`](crate::Subscriber::receive_into) does.
     pub fn receive_into(&mut self, id: u64, header_len: usize, span: SpanMut) -> Result<()> {
-        self.inner.receives.post(id, header_len, span.0)?;
+        self.inner.enter().receives.post(id, header_len, span.0)?;
         self.inner.reactor().drive();
         Ok(())
     }
 
     /// As [`Subscriber::cancel_receives`](crate::Subscriber::cancel_receives).
     pub fn cancel_receives(&mut self) -> usize {
-        self.inner.receives.cancel()
+        self.inner.enter().receives.cancel()
     }
 
     /// Waits, as `?wait=` says, until a poll has something to do or a refused request has room.
@@ -271,7 +283,9 @@ impl Client {
     ///
     /// On a list one such server is enough, and it fails at once only if all refuse.
     pub fn wait_for_server(&mut self, timeout: Duration) -> Result<usize> {
-        self.inner.wait_for_server(after(Instant::now(), timeout))
+        self.inner
+            .enter()
+            .wait_for_server(after(Instant::now(), timeout))
     }
 }
 

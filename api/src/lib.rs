@@ -30,7 +30,8 @@
 //! - Sending never blocks, and success means accepted, not delivered. What is accepted arrives
 //!   once and in order, or inside a [`Gap`] that counts it.
 //! - Receiving is a `poll` with a callback, which returns how much it handled. Spin on it, or call
-//!   `wait` between polls; [`wait_any`] waits on several handles. A [`Doorbell`] does that in
+//!   `wait` between polls; [`wait_any`] waits on several handles, and a [`WaitSet`] on thousands.
+//!   A [`Doorbell`] does that in
 //!   your own event loop, and with the feature `tokio` there are `Async` and `AsyncClient`.
 //! - A network is driven by these calls. When a thread makes none for about 20 ms, a progress
 //!   thread takes over until it returns, so a busy application is never taken for a dead one.
@@ -58,6 +59,7 @@ mod remote;
 mod server;
 mod subscriber;
 mod wait;
+mod wait_set;
 
 /// The crate whose `Pod` trait marks the types that [`Plain`] carries.
 pub use bytemuck;
@@ -89,6 +91,7 @@ pub use remote::{AnySpan, Exposure, Remote, Token, Transfer, TransferId};
 pub use server::{Reply, ReplyLoan, Server};
 pub use subscriber::Subscriber;
 pub use wait::{Signal, Waitable, wait_any};
+pub use wait_set::WaitSet;
 
 /// Gives handles a `Debug` that names the type, since their insides are not for reading.
 macro_rules! opaque_debug {
@@ -110,7 +113,8 @@ opaque_debug!(
     Loan<'_>,
     Node,
     NodeOptions,
-    Publisher
+    Publisher,
+    WaitSet
 );
 #[cfg(feature = "tokio")]
 opaque_debug!(AsyncClient);

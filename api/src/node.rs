@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use verbus_transport::endpoint::node;
 use verbus_transport::fork::Checked;
+use verbus_transport::session::reactor::Shared;
 
 use crate::{
     Client, Codec, Doorbell, Error, ErrorKind, Event, History, LostSubscriber, Publisher, Relay,
-    Result, Schema, Server, Signal, Stats, Subscriber, TypedPublisher,
+    Result, Schema, Server, Signal, Stats, Subscriber, TypedPublisher, WaitSet,
 };
 
 /// Makes the publishers, subscribers, servers and clients of one address on one thread.
@@ -31,11 +32,11 @@ use crate::{
 /// node.close()?;
 /// # Ok::<(), verbus::Error>(())
 /// ```
-pub struct Node(pub(crate) Checked<node::Node>);
+pub struct Node(pub(crate) Checked<Shared<node::Node>>);
 
 impl Node {
     pub(crate) fn new(inner: node::Node) -> Self {
-        Self(inner.into())
+        Self(Shared::new(inner).into())
     }
 
     /// The address without its options. Once the node listens, port 0 is replaced by the real one.
@@ -95,14 +96,14 @@ impl Node {
 
     /// Makes the node carry other streams in place of one of its own, until it is closed.
     pub fn relay(&self) -> Result<Relay> {
-        let (inner, mode) = (self.0.relay(false)?.into(), self.0.wait_mode());
+        let (inner, mode) = (self.0.relay(false)?, self.0.wait_mode());
         Ok(Relay::new(inner, mode))
     }
 
     /// The same for a set of streams that comes to an end, as a file's does. Even between two of
     /// them, no subscriber [is done](Subscriber::is_done) before the node is closed.
     pub fn finite_relay(&self) -> Result<Relay> {
-        let (inner, mode) = (self.0.relay(true)?.into(), self.0.wait_mode());
+        let (inner, mode) = (self.0.relay(true)?, self.0.wait_mode());
         Ok(Relay::new(inner, mode))
     }
 
@@ -121,7 +122,7 @@ impl Node {
             .0
             .subscriber(patterns.into_iter().map(Into::into).collect())?;
         Ok(Subscriber {
-            inner: inner.into(),
+            inner: Shared::new(inner).into(),
             mode: self.0.wait_mode(),
         })
     }
@@ -147,7 +148,7 @@ impl Node {
     ) -> Result<Subscriber> {
         let patterns = patterns.into_iter().map(Into::into).collect();
         Ok(Subscriber {
-            inner: self.0.subscriber_with(patterns, history)?.into(),
+            inner: Shared::new(self.0.subscriber_with(patterns, history)?).into(),
             mode: self.0.wait_mode(),
         })
     }
@@ -158,7 +159,7 @@ impl Node {
     /// them all.
     pub fn server(&self, service: &str) -> Result<Server> {
         Ok(Server {
-            inner: self.0.server(service)?.into(),
+            inner: Shared::new(self.0.server(service)?).into(),
             mode: self.0.wait_mode(),
         })
     }
@@ -218,6 +219,12 @@ impl Node {
     /// Makes a flag with which any thread can end this thread's [`wait_any`](crate::wait_any).
     pub fn signal(&self) -> Signal {
         Signal(self.0.signal().into())
+    }
+
+    /// Makes an empty [`WaitSet`] for any of this thread's handles. It waits as this node's
+    /// `?wait=` says.
+    pub fn wait_set(&self) -> WaitSet {
+        WaitSet::new(self.0.wait_set(), self.0.wait_mode())
     }
 
     /// The descriptor on which another event loop waits for this thread's handles.

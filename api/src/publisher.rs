@@ -1,5 +1,6 @@
 //! Sending messages.
 
+use std::cell::OnceCell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::rc::Rc;
@@ -10,6 +11,7 @@ use verbus_transport::endpoint::loan;
 use verbus_transport::endpoint::node::Node;
 use verbus_transport::endpoint::stream::Stream;
 use verbus_transport::fork::PerProcess;
+use verbus_transport::session::reactor::Shared;
 
 use crate::{Codec, Position, Result, SendError, Span, StreamId};
 
@@ -45,6 +47,8 @@ use crate::{Codec, Position, Result, SendError, Span, StreamId};
 /// ```
 pub struct Publisher {
     pub(crate) stream: PerProcess<Rc<Stream>>,
+    /// What wait sets refer to, since the stream outlives this handle.
+    pub(crate) member: OnceCell<PerProcess<Shared<Rc<Stream>>>>,
     topic: u32,
     pub(crate) mode: Wait,
 }
@@ -54,6 +58,7 @@ impl Publisher {
         let (stream, topic) = node.publisher(topic, schema)?;
         Ok(Self {
             stream: stream.into(),
+            member: OnceCell::new(),
             topic,
             mode: node.wait_mode(),
         })

@@ -8,6 +8,7 @@ use verbus_transport::config::Wait;
 use verbus_transport::endpoint::relay;
 use verbus_transport::endpoint::subscriber::{Delivery, Origin};
 use verbus_transport::fork::Checked;
+use verbus_transport::session::reactor::Shared;
 
 use crate::{Item, Pattern, Position, Result, SendError, StreamId, Subscriber};
 
@@ -41,14 +42,15 @@ use crate::{Item, Pattern, Position, Result, SendError, StreamId, Subscriber};
 /// # Ok::<(), verbus::Error>(())
 /// ```
 pub struct Relay {
-    pub(crate) inner: Checked<Rc<relay::Relay>>,
+    pub(crate) inner: Checked<Shared<Rc<relay::Relay>>>,
     pub(crate) mode: Wait,
     /// That of the pattern which it has declared, or 0.
     scope: u64,
 }
 
 impl Relay {
-    pub(crate) fn new(inner: Checked<Rc<relay::Relay>>, mode: Wait) -> Self {
+    pub(crate) fn new(inner: Rc<relay::Relay>, mode: Wait) -> Self {
+        let inner = Shared::new(inner).into();
         let scope = 0;
         Self { inner, mode, scope }
     }
@@ -76,7 +78,7 @@ impl Relay {
         if subscriber.inner.receives().is_some() {
             return Err(SendError::HasReceives);
         }
-        (self.inner).forward(&mut subscriber.inner, limit, |origin, delivery| {
+        (self.inner).forward(&mut subscriber.inner.enter(), limit, |origin, delivery| {
             Item::with(origin, delivery, &mut |item| {
                 observe(item);
                 true

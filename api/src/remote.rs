@@ -5,6 +5,7 @@ use std::time::Duration;
 use verbus_transport::access::{self, Direction};
 use verbus_transport::fork::{Checked, PerProcess};
 use verbus_transport::rpc;
+use verbus_transport::session::reactor::Shared;
 
 use crate::{Access, Result, Span, SpanMut};
 
@@ -46,8 +47,13 @@ use crate::{Access, Result, Span, SpanMut};
 /// assert!(terms.wait(TIMEOUT));
 /// # Ok::<(), verbus::Error>(())
 /// ```
-#[derive(Clone)]
-pub struct Remote(pub(crate) Checked<rpc::Remote>);
+pub struct Remote(pub(crate) Checked<Shared<rpc::Remote>>);
+
+impl Clone for Remote {
+    fn clone(&self) -> Self {
+        Self(Shared::new(rpc::Remote::clone(&self.0)).into())
+    }
+}
 
 impl Remote {
     /// Lets the peer `get` from `span`, until the exposure is revoked or dropped.

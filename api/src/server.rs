@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use verbus_transport::config::Wait;
 use verbus_transport::fork::PerProcess;
 use verbus_transport::rpc;
+use verbus_transport::session::reactor::Shared;
 
 use crate::{Codec, Payload, Peer, Remote, Result, Schema, SendError, Span, SpanMut};
 
@@ -43,7 +44,7 @@ use crate::{Codec, Payload, Peer, Remote, Result, Schema, SendError, Span, SpanM
 /// # Ok::<(), verbus::Error>(())
 /// ```
 pub struct Server {
-    pub(crate) inner: PerProcess<rpc::Server>,
+    pub(crate) inner: PerProcess<Shared<rpc::Server>>,
     pub(crate) mode: Wait,
 }
 
@@ -64,16 +65,18 @@ impl Server {
         limit: usize,
         mut handle: impl FnMut(Payload<'_>, Reply) -> bool,
     ) -> usize {
-        self.inner.poll(limit, |schema, bytes, placed, reply| {
-            handle(
-                Payload {
-                    bytes,
-                    schema,
-                    placed,
-                },
-                Reply(reply),
-            )
-        })
+        self.inner
+            .enter()
+            .poll(limit, |schema, bytes, placed, reply| {
+                handle(
+                    Payload {
+                        bytes,
+                        schema,
+                        placed,
+                    },
+                    Reply(reply),
+                )
+            })
     }
 
     /// As [`Server::poll`], but it ends with `handle`'s first error. The other requests stay queued.
@@ -93,14 +96,14 @@ impl Server {
 
     /// Posts memory for a request, as [`Subscriber::receive_into`](crate::Subscriber::receive_into) does.
     pub fn receive_into(&mut self, id: u64, header_len: usize, span: SpanMut) -> Result<()> {
-        self.inner.receives.post(id, header_len, span.0)?;
+        self.inner.enter().receives.post(id, header_len, span.0)?;
         self.inner.reactor().drive();
         Ok(())
     }
 
     /// As [`Subscriber::cancel_receives`](crate::Subscriber::cancel_receives).
     pub fn cancel_receives(&mut self) -> usize {
-        self.inner.receives.cancel()
+        self.inner.enter().receives.cancel()
     }
 
     /// Waits, as `?wait=` says, until a poll has something to do. Returns false after `timeout`.
@@ -123,7 +126,7 @@ impl Reply {
 
     /// This end of the client's connection, for gets and puts. It may be kept after the reply.
     pub fn remote(&self) -> Remote {
-        Remote(self.0.remote().into())
+        Remote(Shared::new(self.0.remote()).into())
     }
 
     /// When the client gives the request up, on this host's clock. Check it before you act on a

@@ -5,6 +5,7 @@ use std::time::Duration;
 use verbus_transport::config::Wait;
 use verbus_transport::endpoint::subscriber;
 use verbus_transport::fork::PerProcess;
+use verbus_transport::session::reactor::Shared;
 
 use crate::{Item, Result, SpanMut, Start, StreamId};
 
@@ -35,7 +36,7 @@ use crate::{Item, Result, SpanMut, Start, StreamId};
 /// # Ok::<(), verbus::Error>(())
 /// ```
 pub struct Subscriber {
-    pub(crate) inner: PerProcess<subscriber::Subscriber>,
+    pub(crate) inner: PerProcess<Shared<subscriber::Subscriber>>,
     pub(crate) mode: Wait,
 }
 
@@ -65,7 +66,7 @@ impl Subscriber {
         if self.inner.receives().is_some() {
             return self.poll_placing(limit, handle);
         }
-        self.inner.poll(
+        self.inner.enter().poll(
             limit,
             #[inline(always)]
             move |origin, delivery| Item::with(origin, delivery, &mut handle),
@@ -77,6 +78,7 @@ impl Subscriber {
     #[inline(never)]
     fn poll_placing(&mut self, limit: usize, mut handle: impl FnMut(Item<'_>) -> bool) -> usize {
         self.inner
+            .enter()
             .poll_placing(limit, &mut |origin, delivery, placed| {
                 Item::with_placed(origin, delivery, placed.as_ref(), &mut handle)
             })
@@ -90,7 +92,7 @@ impl Subscriber {
     ///
     /// A poll ends once it has used the last posted span, so that you can post another.
     pub fn receive_into(&mut self, id: u64, header_len: usize, span: SpanMut) -> Result<()> {
-        self.inner.receive_into(id, header_len, span.0)
+        self.inner.enter().receive_into(id, header_len, span.0)
     }
 
     /// Drops the posted spans, and returns how many. One that a message has begun to fill stays,
@@ -124,7 +126,7 @@ impl Subscriber {
     /// Fails if the pattern is not valid or is one too many, or if a [`Relay`](crate::Relay) has
     /// forwarded from this subscriber. To add one that it has changes nothing, but brings the item.
     pub fn add(&mut self, pattern: &str) -> Result<()> {
-        self.inner.change(pattern, true)
+        self.inner.enter().change(pattern, true)
     }
 
     /// Removes a pattern, written as it was added. From the next poll on, no message comes that
@@ -132,7 +134,7 @@ impl Subscriber {
     ///
     /// Fails if the subscriber has no such pattern, or if a relay has forwarded from it.
     pub fn remove(&mut self, pattern: &str) -> Result<()> {
-        self.inner.change(pattern, false)
+        self.inner.enter().change(pattern, false)
     }
 
     /// Whether `topic` fits one of the patterns that it has now. A program that keeps messages can

@@ -1,16 +1,19 @@
 //! Waiting on several handles at once.
 
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use verbus_transport::config::Wait;
-use verbus_transport::session::reactor::{self, Reactor, Ready};
+use verbus_transport::runtime::notifier::Notifier;
+use verbus_transport::session::reactor::{self, Member, Reactor, Ready, Shared};
 
 use crate::{
     Client, Confirmations, Node, Publisher, Relay, Remote, Server, Subscriber, TypedPublisher,
+    WaitSet,
 };
 
-/// A handle that [`wait_any`] takes.
+/// A handle that [`wait_any`] and a [`WaitSet`] take.
 ///
 /// | Handle | Ready when |
 /// |---|---|
@@ -20,10 +23,11 @@ use crate::{
 /// | [`Node`] | it has events |
 /// | [`Region`](crate::Region) | it is free |
 /// | [`Signal`] | it is raised |
+/// | [`WaitSet`] | one of its handles may be |
 pub trait Waitable: sealed::Sealed {}
 
 mod sealed {
-    use super::{Reactor, Ready, Wait};
+    use super::{Member, Reactor, Ready, Wait};
 
     /// Opaque, so that no inner type becomes part of the interface.
     pub struct Parts<'a>(
@@ -31,13 +35,18 @@ mod sealed {
         pub(crate) Option<(&'a Reactor, Wait)>,
     );
 
+    /// What a wait set keeps of a handle, or why it cannot be in one.
+    pub struct Membership(pub(crate) crate::Result<Member>);
+
     pub trait Sealed {
         fn parts(&self) -> Parts<'_>;
+
+        fn member(&self) -> Membership;
     }
 }
 
 macro_rules! waitable {
-    ($($type:ty: $this:ident => $ready:expr, $thread:expr;)+) => {$(
+    ($($type:ty: $this:ident => $ready:expr, $thread:expr, $member:expr;)+) => {$(
         impl Waitable for $type {}
 
         impl sealed::Sealed for $type {
@@ -45,20 +54,27 @@ macro_rules! waitable {
                 let $this = self;
                 sealed::Parts($ready, $thread)
             }
+
+            fn member(&self) -> sealed::Membership {
+                let $this = self;
+                sealed::Membership($member)
+            }
         }
     )+};
 }
 
 waitable! {
-    Subscriber: this => &this.inner, Some((this.inner.reactor(), this.mode));
-    Server: this => &this.inner, Some((this.inner.reactor(), this.mode));
-    Client: this => &this.inner, Some((this.inner.reactor(), this.mode));
-    Confirmations: this => &this.inputs, Some((this.client().inner.reactor(), this.client().mode));
-    Publisher: this => &**this.stream, Some((this.stream.reactor(), this.mode));
-    Relay: this => &**this.inner, Some((this.inner.stream().reactor(), this.mode));
-    Node: this => &this.0, Some((this.0.reactor(), this.0.wait_mode()));
-    Remote: this => &*this.0, this.0.reactor();
-    Signal: this => &*this.0, None;
+    Subscriber: this => &this.inner, Some((this.inner.reactor(), this.mode)), Ok(this.inner.member());
+    Server: this => &this.inner, Some((this.inner.reactor(), this.mode)), Ok(this.inner.member());
+    Client: this => &this.inner, Some((this.inner.reactor(), this.mode)), Ok(this.inner.member());
+    Confirmations: this => &this.inputs, this.client().parts().1, Ok(this.inputs.member());
+    Publisher: this => &**this.stream, Some((this.stream.reactor(), this.mode)),
+        Ok(this.member.get_or_init(|| Shared::new(Rc::clone(&this.stream)).into()).member());
+    Relay: this => &**this.inner, Some((this.inner.stream().reactor(), this.mode)), Ok(this.inner.member());
+    Node: this => &this.0, Some((this.0.reactor(), this.0.wait_mode())), Ok(this.0.member());
+    Remote: this => &*this.0, this.0.reactor(), Ok(this.0.member());
+    Signal: this => &*this.0, None, Ok(Member::of(&this.0));
+    WaitSet: _this => &_this.inner, Some((_this.inner.reactor(), _this.mode)), Err(WaitSet::cannot_nest());
 }
 
 impl<M> Waitable for crate::Region<M> {}
@@ -66,6 +82,10 @@ impl<M> Waitable for crate::Region<M> {}
 impl<M> sealed::Sealed for crate::Region<M> {
     fn parts(&self) -> sealed::Parts<'_> {
         sealed::Parts(&self.inner, None)
+    }
+
+    fn member(&self) -> sealed::Membership {
+        sealed::Membership(self.inner.member())
     }
 }
 
@@ -75,6 +95,10 @@ impl<T, C> sealed::Sealed for TypedPublisher<T, C> {
     fn parts(&self) -> sealed::Parts<'_> {
         (**self).parts()
     }
+
+    fn member(&self) -> sealed::Membership {
+        (**self).member()
+    }
 }
 
 /// Waits until any of `handles` is ready, on whatever fabrics they are. Returns false after
@@ -83,8 +107,7 @@ impl<T, C> sealed::Sealed for TypedPublisher<T, C> {
 /// It spins if any of their addresses has `?wait=spin`, else yields if any has `?wait=yield`, else
 /// sleeps at no cost in CPU.
 ///
-/// # Panics
-/// If `handles` holds nothing but signals. Add the node that made one.
+/// Its cost grows with the handles. For more than a few dozen, use a [`WaitSet`].
 ///
 /// ```
 /// use std::time::Duration;
@@ -108,10 +131,10 @@ pub fn wait_any(handles: &[&dyn Waitable], timeout: Duration) -> bool {
             .position(|eager| *eager == mode)
             .unwrap_or(2)
     };
-    let (reactor, mode) = threads
-        .min_by_key(|(_, mode)| eagerness(*mode))
-        .expect("wait_any needs a node or an endpoint");
-    reactor.wait(mode, timeout, &Any(handles))
+    match threads.min_by_key(|(_, mode)| eagerness(*mode)) {
+        Some((reactor, mode)) => reactor.wait(mode, timeout, &Any(handles)),
+        None => Reactor::wait_on_this_thread(timeout, &Any(handles)),
+    }
 }
 
 pub(crate) struct Any<'a>(pub &'a [&'a dyn Waitable]);
@@ -134,6 +157,10 @@ impl Ready for Any<'_> {
 
     fn ready_at(&self) -> Option<Instant> {
         self.each().filter_map(Ready::ready_at).min()
+    }
+
+    fn notifiers(&self, visit: &mut dyn FnMut(&Arc<Notifier>)) {
+        self.each().for_each(|handle| handle.notifiers(visit));
     }
 }
 

@@ -67,6 +67,20 @@ impl UserMemory {
         self.is_writable
     }
 
+    /// Whether no span is left.
+    #[inline]
+    pub fn is_free(&self) -> bool {
+        self.uses.load(SeqCst) == 0
+    }
+
+    /// Has `waker` woken once when the last span goes, or withdraws that. Ask
+    /// [`UserMemory::is_free`] afterwards.
+    pub fn wake_when_free(&self, waker: Option<Waker>) {
+        let has_waiter = waker.is_some();
+        *lock(&self.waiter) = waker;
+        self.has_waiter.store(has_waiter, SeqCst);
+    }
+
     /// What is kept with this memory under `key`, such as its registration with a device. `make`
     /// runs if there is none. Hold the result only while you hold a span.
     pub fn attachment<T: Any + Send + Sync>(
@@ -128,7 +142,7 @@ impl Owner {
     /// Whether no span is left.
     #[inline]
     pub fn is_free(&self) -> bool {
-        self.0.uses.load(SeqCst) == 0
+        self.0.is_free()
     }
 
     /// The bytes, unless a span may write them.
@@ -165,12 +179,14 @@ impl Owner {
             .then(|| Span::new(&self.0, range, WRITER))
     }
 
-    /// Has `waker` woken once when the last span goes, or withdraws that. Ask
-    /// [`Owner::is_free`] afterwards.
+    /// The memory, for one that watches it and must not keep it.
+    pub fn downgrade(&self) -> std::sync::Weak<UserMemory> {
+        Arc::downgrade(&self.0)
+    }
+
+    /// See [`UserMemory::wake_when_free`].
     pub fn wake_when_free(&self, waker: Option<Waker>) {
-        let has_waiter = waker.is_some();
-        *lock(&self.0.waiter) = waker;
-        self.0.has_waiter.store(has_waiter, SeqCst);
+        self.0.wake_when_free(waker);
     }
 
     /// Gives back what held the memory, unless a span is left or that is no `M`.

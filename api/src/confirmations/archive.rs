@@ -1,11 +1,13 @@
 //! Asking one archive about each tracked stream in turn.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use verbus_proto::history::SERVICE;
 use verbus_proto::history::wire::{Request, Stored};
 use verbus_proto::wire::sequence::is_before;
+use verbus_transport::runtime::notifier::Notifier;
 use verbus_transport::session::reactor::Ready;
 
 use crate::{CallError, Client, Context, Error, ErrorKind, Position, RequestId, Result, StreamId};
@@ -166,5 +168,13 @@ impl Ready for Archive {
             .into_iter()
             .chain(retry_at)
             .min()
+    }
+
+    fn notifiers(&self, visit: &mut dyn FnMut(&Arc<Notifier>)) {
+        self.client.inner.notifiers(visit);
+    }
+
+    fn park(&self) -> bool {
+        self.client.inner.park()
     }
 }

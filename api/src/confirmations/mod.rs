@@ -5,11 +5,13 @@ mod tally;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use verbus_proto::history::wire::Stored;
 use verbus_proto::wire::sequence::is_before;
-use verbus_transport::session::reactor::Ready;
+use verbus_transport::runtime::notifier::Notifier;
+use verbus_transport::session::reactor::{Ready, Shared};
 
 use self::archive::Archive;
 use self::tally::{Quorum, Tally};
@@ -40,7 +42,7 @@ use crate::{Client, Context, Error, ErrorKind, Position, Result, StreamId};
 /// # Ok::<(), verbus::Error>(())
 /// ```
 pub struct Confirmations {
-    pub(crate) inputs: Inputs,
+    pub(crate) inputs: Shared<Inputs>,
     quorum: Quorum,
     streams: BTreeMap<StreamId, Tally>,
     /// Why there are too few archives, as of their last answers.
@@ -69,10 +71,10 @@ impl Confirmations {
         let archives = addresses.iter().map(|it| Archive::dial(context, it));
         let ids = vec![None; listed];
         Ok(Self {
-            inputs: Inputs {
+            inputs: Shared::new(Inputs {
                 archives: archives.collect::<Result<_>>()?,
                 stuck: BTreeSet::new(),
-            },
+            }),
             quorum: Quorum { ids, copies },
             streams: BTreeMap::new(),
             shortage: None,
@@ -86,15 +88,15 @@ impl Confirmations {
         self.untrack(first.stream);
         let tally = Tally::new(first.sequence, self.inputs.archives.len());
         self.streams.insert(first.stream, tally);
-        (self.inputs.archives.iter_mut()).for_each(|it| it.add(first.stream));
+        (self.inputs.enter().archives.iter_mut()).for_each(|it| it.add(first.stream));
         self.ask();
     }
 
     /// Stops following a stream.
     pub fn untrack(&mut self, stream: StreamId) {
         if self.streams.remove(&stream).is_some() {
-            self.inputs.stuck.remove(&stream);
-            (self.inputs.archives.iter_mut()).for_each(|it| it.remove(stream));
+            self.inputs.enter().stuck.remove(&stream);
+            (self.inputs.enter().archives.iter_mut()).for_each(|it| it.remove(stream));
             self.ask();
         }
     }
@@ -169,7 +171,7 @@ impl Confirmations {
     fn exchange(&mut self) -> usize {
         let (mut advances, mut has_failures) = (0, false);
         for index in 0..self.inputs.archives.len() {
-            while let Some((from, stored)) = self.inputs.archives[index].answer() {
+            while let Some((from, stored)) = self.answer(index) {
                 advances += usize::from(self.hear(index, from, stored));
             }
             has_failures |= self.inputs.archives[index].failure.is_some();
@@ -182,8 +184,13 @@ impl Confirmations {
     }
 
     #[inline]
+    fn answer(&mut self, index: usize) -> Option<(Position, Stored)> {
+        self.inputs.enter().archives[index].answer()
+    }
+
+    #[inline]
     fn ask(&mut self) {
-        for (index, archive) in self.inputs.archives.iter_mut().enumerate() {
+        for (index, archive) in self.inputs.enter().archives.iter_mut().enumerate() {
             archive.ask(|stream| self.streams[&stream].holdings[index].next);
         }
     }
@@ -197,11 +204,11 @@ impl Confirmations {
         };
         let has_advanced = tally.hear(&self.quorum, index, from.sequence, stored);
         if tally.holdings[index].gap_end.is_none() {
-            self.inputs.archives[index].add(from.stream);
+            self.inputs.enter().archives[index].add(from.stream);
         }
         match tally.is_stuck(&self.quorum) {
-            true => self.inputs.stuck.insert(from.stream),
-            false => self.inputs.stuck.remove(&from.stream),
+            true => self.inputs.enter().stuck.insert(from.stream),
+            false => self.inputs.enter().stuck.remove(&from.stream),
         };
         has_advanced
     }
@@ -211,12 +218,12 @@ impl Confirmations {
     fn meet(&mut self, index: usize) {
         for (&stream, tally) in &mut self.streams {
             if tally.holdings[index].gap_end.is_some() {
-                self.inputs.archives[index].add(stream);
+                self.inputs.enter().archives[index].add(stream);
             }
             tally.forget(index);
             match tally.is_stuck(&self.quorum) {
-                true => self.inputs.stuck.insert(stream),
-                false => self.inputs.stuck.remove(&stream),
+                true => self.inputs.enter().stuck.insert(stream),
+                false => self.inputs.enter().stuck.remove(&stream),
             };
         }
         self.shortage = self.find_shortage();
@@ -244,7 +251,8 @@ impl Confirmations {
     /// Gives up the messages that a stream's gaps bar, and returns the error that says so.
     #[cold]
     fn pass_gap(&mut self, stream: StreamId) -> Error {
-        let (archives, quorum) = (&mut self.inputs.archives, &self.quorum);
+        let mut inputs = self.inputs.enter();
+        let (archives, quorum) = (&mut inputs.archives, &self.quorum);
         let tally = self.streams.get_mut(&stream).expect("it is tracked");
         let lacks = quorum.archives().filter_map(|index| {
             let (holding, address) = (tally.holding(quorum, index), &archives[index].address);
@@ -263,7 +271,8 @@ impl Confirmations {
                 archive.add(stream);
             }
         }
-        self.inputs.stuck.remove(&stream);
+        inputs.stuck.remove(&stream);
+        drop(inputs);
         self.ask();
         error
     }
@@ -321,5 +330,13 @@ impl Ready for Inputs {
 
     fn ready_at(&self) -> Option<Instant> {
         Archives(&self.archives).ready_at()
+    }
+
+    fn notifiers(&self, visit: &mut dyn FnMut(&Arc<Notifier>)) {
+        self.archives.iter().for_each(|it| it.notifiers(visit));
+    }
+
+    fn park(&self) -> bool {
+        self.archives.iter().all(Archive::park)
     }
 }

@@ -54,4 +54,5 @@ mod teardown;
 mod typed;
 mod udp_host;
 mod vanishing;
+mod wait_sets;
 mod waiting;

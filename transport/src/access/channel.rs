@@ -2,11 +2,13 @@
 
 use std::cell::RefCell;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use verbus_mempool::user::Span;
 
 use super::{Access, DeviceKey, Direction, Machine};
 use crate::error::Error;
+use crate::runtime::notifier::Notifier;
 use crate::stats::Row;
 
 /// What a device did with a transfer.
@@ -94,6 +96,11 @@ pub trait Driver {
     /// Asks to be woken for a completion, or withdraws that. Returns whether that changed it.
     fn request_wake(&self, _on: bool) -> bool {
         false
+    }
+
+    /// What the application's calls mark, if the connection needs none of them while it is idle.
+    fn notifier(&self) -> Option<&Arc<Notifier>> {
+        None
     }
 }
 

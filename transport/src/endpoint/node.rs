@@ -19,7 +19,8 @@ use crate::events::{Event, LostSubscriber, Role};
 use crate::rpc::{Client, Replies, Server, ServerBackend};
 use crate::runtime::Runtime;
 use crate::runtime::monitor::CounterExport;
-use crate::session::reactor::{Reactor, Ready, Signal};
+use crate::runtime::notifier::Notifier;
+use crate::session::reactor::{Reactor, Ready, Signal, WaitSet};
 use crate::session::{NetServer, NetSubscriber};
 use crate::shm::{ShmServer, ShmSubscriber};
 use crate::state::downstream::BOTH_ENDS;
@@ -67,6 +68,7 @@ impl Node {
             address,
             hooks,
             Arc::clone(&reactor.wakeup),
+            &reactor.notifiers,
             runtime.counters.clone(),
         )?);
         // First, or the offer would make a missing `$VERBUS_DIR` for this user alone.
@@ -149,7 +151,7 @@ impl Node {
             self.check_heap("history", 2 * ring + history / 2 * 3)?;
         }
         let address = self.address_of(Role::Publisher)?;
-        let opened = Stream::open(&self.reactor, &self.state, &address, info);
+        let opened = Stream::open(&self.reactor, &self.state.for_endpoint()?, &address, info);
         let (stream, port) = opened.map_err(with_listen_hint)?;
         self.note_port(Role::Publisher, port);
         self.mirror.note_start(info);
@@ -192,7 +194,8 @@ impl Node {
     /// The same, with archives.
     pub fn subscriber_with(&self, patterns: Vec<String>, history: &History) -> Result<Subscriber> {
         self.check_subscriber(&patterns)?;
-        let listed = (self.state).endpoint(Role::Subscriber, &name_of(&patterns), &self.address());
+        let node = self.state.for_endpoint()?;
+        let listed = node.endpoint(Role::Subscriber, &name_of(&patterns), &self.address());
         let (wanted, live) = ((self.address(), &patterns[..]), |name: &str| {
             self.subscribe(name, &patterns)
         });
@@ -219,15 +222,12 @@ impl Node {
     pub fn server(&self, service: &str) -> Result<Server> {
         self.check_service(service)?;
         let address = self.address().for_listening()?;
-        let listed = self.state.endpoint(Role::Server, service, &self.address());
+        let node = self.state.for_endpoint()?;
+        let listed = node.endpoint(Role::Server, service, &self.address());
         let acceptor = if self.is_shm() {
-            ServerBackend::Shm(ShmServer::open(
-                &self.reactor.runtime,
-                &self.state,
-                service,
-            )?)
+            ServerBackend::Shm(ShmServer::open(&self.reactor.runtime, &node, service)?)
         } else {
-            let (acceptor, port) = NetServer::open(&self.reactor, &self.state, &address, service)?;
+            let (acceptor, port) = NetServer::open(&self.reactor, &node, &address, service)?;
             self.port.set(port);
             ServerBackend::Net(acceptor)
         };
@@ -239,7 +239,8 @@ impl Node {
     pub fn client(&self, service: &str) -> Result<Client> {
         self.check_service(service)?;
         self.check_heap("ring", 2 * self.state.address.options.ring)?;
-        let listed = self.state.endpoint(Role::Client, service, &self.address());
+        let node = self.state.for_endpoint()?;
+        let listed = node.endpoint(Role::Client, service, &self.address());
         Client::open(&self.reactor, listed, &self.address(), service)
     }
 
@@ -303,7 +304,12 @@ impl Node {
 
     /// A flag that ends this thread's waits.
     pub fn signal(&self) -> Signal {
-        Signal::new(Arc::clone(&self.reactor.wakeup))
+        Signal::new(&self.reactor)
+    }
+
+    /// An empty set, for this thread's handles.
+    pub fn wait_set(&self) -> Rc<WaitSet> {
+        WaitSet::new(&self.reactor)
     }
 
     /// How the node's handles wait.
@@ -321,6 +327,14 @@ impl Ready for Node {
     fn is_ready(&self) -> bool {
         self.state.has_events()
     }
+
+    fn notifiers(&self, visit: &mut dyn FnMut(&Arc<Notifier>)) {
+        visit(&self.state.notifier);
+    }
+
+    fn park(&self) -> bool {
+        true
+    }
 }
 
 fn name_of(patterns: &[String]) -> String {
@@ -337,7 +351,9 @@ pub(super) fn open_subscriber(
     address: &Address,
     (name, patterns): (&str, &[String]),
 ) -> Result<(Subscriber, u16)> {
-    let listed = state.endpoint(Role::Subscriber, name, address);
+    let listed = state
+        .for_endpoint()?
+        .endpoint(Role::Subscriber, name, address);
     let address = match address.options.listen {
         Listen::Subscriber => address.clone().for_listening()?,
         Listen::Publisher => address.clone(),

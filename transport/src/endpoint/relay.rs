@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
@@ -16,6 +17,7 @@ use crate::endpoint::stream::Stream;
 use crate::endpoint::subscriber::Subscriber;
 use crate::error::{Error, ErrorKind, Result, SendError};
 use crate::events::Event;
+use crate::runtime::notifier::Notifier;
 use crate::session::reactor::Ready;
 use crate::stats::Counter;
 
@@ -96,6 +98,8 @@ impl Relay {
         state: &mut RelayState,
         write: impl FnOnce(&mut proto::Relay, &mut dyn FnMut(&[u8]) -> bool) -> Result<(), RelayError>,
     ) -> Result<(), SendError> {
+        // Whatever is sent changes when a flush is due.
+        self.stream.listed.node.notifier.mark();
         let joins = self.stream.publication.joins();
         if std::mem::replace(&mut state.joins, joins) != joins {
             state.announcer.note_join();
@@ -341,6 +345,14 @@ impl Ready for Relay {
             true => self.stream.ready_at(),
             false => Some(self.born + Duration::from_nanos(state.announcer.due()?)),
         }
+    }
+
+    fn notifiers(&self, visit: &mut dyn FnMut(&Arc<Notifier>)) {
+        self.stream.notifiers(visit);
+    }
+
+    fn park(&self) -> bool {
+        !self.state.borrow().is_refused || self.stream.park()
     }
 }
 

@@ -13,6 +13,7 @@ use verbus_proto::wire::topic::{TOPICS_MAX, Topic};
 use crate::config::{Address, Scheme, Wait};
 use crate::error::{Error, ErrorKind, Result, SendError};
 use crate::events::{Position, Role, StreamId};
+use crate::runtime::notifier::Notifier;
 use crate::session::NetPublisher;
 use crate::session::reactor::{Reactor, Ready, When};
 use crate::shm::{ShmFastPath, ShmPublisher};
@@ -286,6 +287,7 @@ impl Stream {
     #[cold]
     pub(super) fn refuse(&self, len: usize) -> SendError {
         self.refused_len.set(len);
+        self.listed.node.notifier.mark();
         self.listed.row.add(Counter::BackPressured, 1);
         SendError::BackPressured
     }
@@ -368,6 +370,7 @@ impl Stream {
             self.reactor.pause_until(self.publication.listens_until());
         }
         let sender = std::mem::replace(&mut *self.sender()?, StreamSender::Closed);
+        self.listed.node.notifier.mark();
         match sender {
             StreamSender::Shm(sender) => sender.close(cleanly, &self.reactor),
             StreamSender::Net(sender) => sender.close(cleanly, address.options.linger),
@@ -417,6 +420,18 @@ impl Ready for Stream {
 
     fn ready_at(&self) -> Option<Instant> {
         self.publication.grace_until()
+    }
+
+    fn notifiers(&self, visit: &mut dyn FnMut(&Arc<Notifier>)) {
+        visit(&self.listed.node.notifier);
+    }
+
+    fn park(&self) -> bool {
+        // Nothing tells of room on a network.
+        matches!(
+            self.sender.try_borrow().as_deref(),
+            Ok(StreamSender::Shm(_))
+        )
     }
 }
 

@@ -15,6 +15,7 @@ use super::node::check;
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::Event;
 use crate::runtime::clock::earlier;
+use crate::runtime::notifier::Notifier;
 use crate::session::NetSubscriber;
 use crate::session::reactor::{Reactor, Ready};
 use crate::shm::ShmSubscriber;
@@ -256,5 +257,13 @@ impl Ready for Subscriber {
             StreamReceiver::Net(it) => it.merged.ready_at(),
             StreamReceiver::History(it) => it.ready_at(),
         }
+    }
+
+    fn notifiers(&self, visit: &mut dyn FnMut(&Arc<Notifier>)) {
+        on_either!(&self.receiver, it => visit(&it.merged.listed.node.notifier), it.notifiers(visit));
+    }
+
+    fn park(&self) -> bool {
+        on_either!(&self.receiver, it => !it.merged.subscription.awaits_stale_sessions(), it.park())
     }
 }

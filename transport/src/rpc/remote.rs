@@ -1,6 +1,7 @@
 //! The application's handles for one-sided access on one connection.
 
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use verbus_mempool::user::Span;
@@ -9,6 +10,7 @@ use crate::access::{Access, Channel, Driver, Machine};
 use crate::access::{TRANSFERS_MAX, Token, Transfer};
 use crate::config::Wait;
 use crate::error::{Error, ErrorKind, Result};
+use crate::runtime::notifier::Notifier;
 use crate::session::reactor::{Reactor, Ready};
 
 /// One end of a connection between a client and a server.
@@ -30,6 +32,7 @@ impl Remote {
     }
 
     fn with<T>(&self, act: impl FnOnce(&mut Machine, &mut dyn Channel) -> T) -> T {
+        self.driver.notifier().inspect(|it| it.mark());
         let (mut act, mut outcome) = (Some(act), None);
         (self.driver).with(&mut |it, channel| outcome = act.take().map(|act| act(it, channel)));
         outcome.expect("a driver runs it once")
@@ -127,6 +130,14 @@ impl Ready for Remote {
 
     fn request_wake(&self, on: bool) -> bool {
         self.driver.request_wake(on)
+    }
+
+    fn notifiers(&self, visit: &mut dyn FnMut(&Arc<Notifier>)) {
+        self.driver.notifier().into_iter().for_each(visit);
+    }
+
+    fn park(&self) -> bool {
+        self.driver.notifier().is_some() && self.in_flight() == 0
     }
 }
 

@@ -10,6 +10,7 @@ pub mod discovery;
 pub(crate) mod flush_request;
 pub mod mailbox;
 pub mod monitor;
+pub mod notifier;
 pub(crate) mod pool;
 mod shared;
 pub(crate) mod steady;

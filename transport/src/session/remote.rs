@@ -2,13 +2,16 @@
 
 use std::cell::RefCell;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use super::reactor::Reactor;
 use crate::access::{Channel, Driver, Machine, NoChannel};
+use crate::runtime::notifier::Notifier;
 
 pub(super) struct NetDriver {
     reactor: Rc<Reactor>,
     connection: usize,
+    notifier: Arc<Notifier>,
     /// The machine, once the connection has gone. Completions may still be taken from it.
     pub ended: RefCell<Option<Machine>>,
 }
@@ -19,6 +22,7 @@ impl NetDriver {
         Rc::new(Self {
             reactor: Rc::clone(reactor),
             connection,
+            notifier: reactor.notifiers.notifier(),
             ended: RefCell::default(),
         })
     }
@@ -30,6 +34,10 @@ impl Driver for NetDriver {
             Some(machine) => act(machine, &mut NoChannel),
             None => self.reactor.network().with_access(self.connection, act),
         }
+    }
+
+    fn notifier(&self) -> Option<&Arc<Notifier>> {
+        Some(&self.notifier)
     }
 
     fn peek(&self, look: &mut dyn FnMut(&mut Machine)) {

@@ -1,6 +1,7 @@
 //! The part of a node that every thread working for it can reach.
 
 use std::collections::HashMap;
+use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
@@ -9,10 +10,11 @@ use slab::Slab;
 use verbus_proto::wire::handshake::{Answer, Hello, Purpose};
 use verbus_proto::wire::key::Key;
 
-use crate::config::{Address, PEERS_MAX, keys};
+use crate::config::{Address, PEERS_MAX, Scheme, keys};
 use crate::error::{self, Error, ErrorKind};
 use crate::events::{Event, Peer, Role};
 use crate::runtime::discovery::{DiscoveryDir, TrustedUsers};
+use crate::runtime::notifier::{Notifier, NotifierQueue};
 use crate::runtime::wakeup::Wakeup;
 use crate::stats::{Counters, Label, Row, Stats};
 use crate::util::{lock, log};
@@ -31,17 +33,35 @@ pub struct Hooks {
     pub private_data: Vec<u8>,
 }
 
-/// A node's address, hooks, events and counters.
+/// A node, as it is seen by itself or by one of its endpoints.
 pub(crate) struct NodeState {
-    pub address: Address,
+    pub address: Arc<Address>,
+    /// Marked when the node has events, or the endpoint may be ready.
+    pub notifier: Arc<Notifier>,
+    /// Wakes the node's thread. An endpoint in shared memory has its own, which marks its notifier.
+    pub wakeup: Arc<Wakeup>,
+    common: Arc<NodeCommon>,
+}
+
+impl Deref for NodeState {
+    type Target = NodeCommon;
+
+    fn deref(&self) -> &NodeCommon {
+        &self.common
+    }
+}
+
+/// A node's hooks, events and counters.
+pub(crate) struct NodeCommon {
     pub hooks: Hooks,
     /// What every peer on a network must prove.
     pub key: Option<Key>,
     /// Whose processes may be peers in shared memory.
     pub trusted: TrustedUsers,
-    /// Wakes the node's thread.
-    pub wakeup: Arc<Wakeup>,
     pub counters: Counters,
+    notifiers: Arc<NotifierQueue>,
+    /// The node's own notifier and wake-up.
+    on_event: (Arc<Notifier>, Arc<Wakeup>),
     events: ArrayQueue<Event>,
     events_discarded: AtomicU64,
     has_warned_of_copying: AtomicBool,
@@ -68,22 +88,49 @@ impl NodeState {
         address: Address,
         hooks: Hooks,
         wakeup: Arc<Wakeup>,
+        notifiers: &Arc<NotifierQueue>,
         counters: Counters,
     ) -> error::Result<Self> {
         let (events, events_discarded) = (ArrayQueue::new(EVENTS_MAX), AtomicU64::new(0));
-        Ok(Self {
+        let notifier = notifiers.notifier();
+        let common = Arc::new(NodeCommon {
             key: keys::load(&address.options).map_err(|cause| cause.at(&address))?,
             trusted: TrustedUsers::with(address.options.group.as_deref())
                 .map_err(|cause| cause.at(&address))?,
-            address,
             hooks,
-            wakeup,
+            notifiers: Arc::clone(notifiers),
+            on_event: (Arc::clone(&notifier), Arc::clone(&wakeup)),
             counters,
             events,
             events_discarded,
             has_warned_of_copying: AtomicBool::new(false),
             endpoints: Mutex::default(),
+        });
+        Ok(Self {
+            address: Arc::new(address),
+            notifier,
+            wakeup,
+            common,
         })
+    }
+
+    /// The node as a new endpoint sees it.
+    pub fn for_endpoint(&self) -> error::Result<Arc<Self>> {
+        let notifier = match self.address.scheme {
+            Scheme::Shm => (self.notifiers.notifier_with_eventfd())
+                .map_err(|cause| Error::io("make an eventfd", cause).at(&self.address))?,
+            _ => self.notifiers.notifier(),
+        };
+        Ok(Arc::new(Self {
+            address: Arc::clone(&self.address),
+            wakeup: Arc::clone(notifier.eventfd().unwrap_or(&self.wakeup)),
+            notifier,
+            common: Arc::clone(&self.common),
+        }))
+    }
+
+    pub fn is_same_node(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.common, &other.common)
     }
 
     /// The directory where its peers in shared memory are.
@@ -104,7 +151,8 @@ impl NodeState {
         if self.events.force_push(event).is_some() {
             self.events_discarded.fetch_add(1, Relaxed);
         }
-        self.wakeup.wake();
+        self.on_event.0.notify();
+        self.on_event.1.wake();
     }
 
     /// Reports `cause`, unless it is the one in `last`.

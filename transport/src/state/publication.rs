@@ -91,6 +91,7 @@ impl SharedPublication {
         // Release: whoever counts a subscriber also sees what its fabric did to admit it.
         self.count.store(inner.count(), Ordering::Release);
         if is_more {
+            self.node.notifier.notify();
             self.node.wakeup.wake();
         }
         outcome

@@ -1,5 +1,6 @@
 //! A subscriber's client of one archive.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use verbus_proto::history::SERVICE;
@@ -12,6 +13,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::events::Event;
 use crate::rpc::{Client, LaneChoice};
 use crate::runtime::clock::after;
+use crate::runtime::notifier::Notifier;
 use crate::session::reactor::{Reactor, Ready};
 use crate::state::node::{Hooks, NodeState};
 
@@ -123,5 +125,14 @@ impl Ready for ArchiveClient {
 
     fn ready_at(&self) -> Option<Instant> {
         self.client.ready_at()
+    }
+
+    fn notifiers(&self, visit: &mut dyn FnMut(&Arc<Notifier>)) {
+        self.client.notifiers(visit);
+        self.node.notifiers(visit);
+    }
+
+    fn park(&self) -> bool {
+        self.client.park()
     }
 }

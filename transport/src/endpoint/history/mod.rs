@@ -5,6 +5,7 @@ mod start;
 
 use std::cell::Cell;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use verbus_proto::history::wire::Point;
@@ -20,6 +21,7 @@ use crate::config::{Address, Listen, Scheme};
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{Event, StreamId};
 use crate::runtime::clock::{Occasionally, after, earlier};
+use crate::runtime::notifier::Notifier;
 use crate::runtime::steady::nanos;
 use crate::session::reactor::{Reactor, Ready};
 use crate::state::node::EndpointCounters;
@@ -313,6 +315,15 @@ impl Ready for HistorySubscriber {
         let due = self.born + Duration::from_nanos(self.catch_up.due());
         let ours = earlier(Some(due), earlier(self.retry_at, self.settles_at));
         self.handles().map(Ready::ready_at).fold(ours, earlier)
+    }
+
+    fn notifiers(&self, visit: &mut dyn FnMut(&Arc<Notifier>)) {
+        visit(&self.listed.node.notifier);
+        self.handles().for_each(|it| it.notifiers(visit));
+    }
+
+    fn park(&self) -> bool {
+        self.handles().all(Ready::park)
     }
 }
 

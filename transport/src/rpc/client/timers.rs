@@ -18,7 +18,12 @@ impl Client {
     /// When a wait must end. Only `?answer=` is worth waking an idle client for a probe.
     pub(super) fn wakes_at(&self) -> Nanos {
         let check = self.answer.map_or(NEVER, |_| self.next_check);
-        self.earliest.min(self.opening_ends).min(check)
+        let deadline = if self.pending.is_empty() {
+            NEVER
+        } else {
+            self.earliest
+        };
+        deadline.min(self.opening_ends).min(check)
     }
 
     #[cold]

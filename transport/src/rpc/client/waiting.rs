@@ -1,5 +1,6 @@
 //! The client's blocking calls, and what ends a wait.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use verbus_proto::memory;
@@ -12,6 +13,7 @@ use super::{Client, LaneChoice};
 use crate::config::Pick;
 use crate::error::{CallError, Error, SendError};
 use crate::rpc::pipe::Payload;
+use crate::runtime::notifier::Notifier;
 use crate::session::reactor::Ready;
 
 impl Client {
@@ -159,5 +161,18 @@ impl Ready for Client {
 
     fn ready_at(&self) -> Option<Instant> {
         HasWork(self).ready_at()
+    }
+
+    fn notifiers(&self, visit: &mut dyn FnMut(&Arc<Notifier>)) {
+        visit(&self.listed.node.notifier);
+    }
+
+    fn park(&self) -> bool {
+        // Its input may now wait while the thread does something else.
+        self.looked.set(0);
+        // Nothing tells of room on a network.
+        let wants_room =
+            !self.unsent.is_empty() || self.refused.is_some() && self.pending.next_id().is_some();
+        !(self.is_on_network && wants_room && !self.connections.is_empty())
     }
 }

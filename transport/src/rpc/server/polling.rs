@@ -13,6 +13,7 @@ use super::reply::{Common, Reply, ReplyPath};
 use crate::config::{Options, Wait};
 use crate::error::{Error, passed_over, protocol};
 use crate::rpc::pipe::{Pipe, PipeReceiver, Received, Unread};
+use crate::runtime::notifier::Notifier;
 use crate::runtime::steady::{self, Epoch};
 use crate::session::reactor::{Reactor, Ready};
 use crate::session::{LingerSet, NetServer};
@@ -69,6 +70,7 @@ impl Server {
             epoch: Epoch::get(),
             owner: Default::default(),
             reactor: Rc::downgrade(reactor),
+            notifier: Arc::clone(&listed.node.notifier),
             paths: RefCell::default(),
             blocked: RefCell::default(),
             has_overflow: Cell::new(false),
@@ -335,6 +337,15 @@ impl Ready for Server {
 
     fn ready_at(&self) -> Option<Instant> {
         self.parking.due()
+    }
+
+    fn notifiers(&self, visit: &mut dyn FnMut(&Arc<Notifier>)) {
+        visit(&self.listed.node.notifier);
+    }
+
+    fn park(&self) -> bool {
+        // Nothing tells of room on a network.
+        matches!(self.backend, ServerBackend::Shm(_)) || !self.common.has_overflow.get()
     }
 }
 

@@ -18,6 +18,7 @@ use crate::error::SendError;
 use crate::events::Peer;
 use crate::rpc::Remote;
 use crate::rpc::pipe::{KeptPayload, Payload, PipeSender};
+use crate::runtime::notifier::Notifier;
 use crate::runtime::steady::{self, Epoch};
 use crate::session::reactor::Reactor;
 use crate::stats::{Counter, Row};
@@ -32,6 +33,7 @@ pub(super) struct Common {
     pub epoch: Epoch,
     pub owner: crate::fork::Process,
     pub reactor: Weak<Reactor>,
+    pub notifier: Arc<Notifier>,
     /// By the server's number for each client.
     pub paths: RefCell<Vec<Weak<ReplyPath>>>,
     /// The clients with replies that their pipes could not take, and whether there are any.
@@ -60,6 +62,7 @@ impl Common {
     /// A reply has given the server work, and a task may be waiting on it that did not send it.
     #[cold]
     fn wake_server(&self) {
+        self.notifier.mark();
         if let Some(reactor) = self.reactor.upgrade() {
             reactor.ring_doorbell();
         }

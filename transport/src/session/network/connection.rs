@@ -1,6 +1,7 @@
 //! The life of a link above its fabric: handshake, traffic, close.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use verbus_proto::memory::OutOfMemory;
@@ -24,6 +25,7 @@ use crate::error::{Error, ErrorKind};
 use crate::events::{Peer, Role, StreamId};
 use crate::link::{Fabric, Frame, LinkId, NewLink};
 use crate::runtime::clock::earlier;
+use crate::runtime::notifier::Notifier;
 use crate::state::peer::ConnectedPeer;
 use crate::stats::Row;
 
@@ -107,6 +109,8 @@ pub struct Connection {
     pub access: Option<Box<LinkAccess>>,
     /// The service to tell of input, and whether it has been told.
     pub service: Option<(usize, bool)>,
+    /// That of the endpoint which it is for.
+    pub notifier: Arc<Notifier>,
     pub presence: Option<ConnectedPeer>,
     pub row: Row,
     local: String,
@@ -226,6 +230,7 @@ impl Network {
             outbox: None,
             access: None,
             service: None,
+            notifier: Arc::clone(&self.node_of(owner).notifier),
             presence: None,
             row: new.row,
             local: new.local,

@@ -198,6 +198,7 @@ impl Network {
                     answer,
                     at: Instant::now(),
                 });
+                dial.node.notifier.mark();
                 self.open_reader(connection, ring);
             }
             _ => {
@@ -227,6 +228,7 @@ impl Network {
         if let Some(cause) = dial.destinations.failed(cause) {
             dial.node.warn_once(&mut dial.failure, cause);
             dial.failure_is_new = true;
+            dial.node.notifier.mark();
         } else {
             dial.retry_at = Some(Instant::now());
         }

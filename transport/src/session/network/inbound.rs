@@ -72,6 +72,7 @@ impl Network {
         }));
         intake.arrivals.push(info, key);
         intake.has_news = true;
+        intake.node.notifier.mark();
         intake.unparked.reserve(connections);
         intake.places.reached(place, &info);
         if is_unicast {

@@ -157,6 +157,7 @@ impl Network {
         if let Some(intake) = self.intakes.get_mut(intake) {
             intake.unparked.push(key);
             intake.has_news = true;
+            intake.node.notifier.mark();
         }
         true
     }

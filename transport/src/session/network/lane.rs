@@ -11,6 +11,7 @@ use crate::config::Address;
 use crate::error::Result;
 use crate::events::Role;
 use crate::link::ServiceId;
+use crate::runtime::notifier::Notifier;
 use crate::runtime::steady;
 use crate::state::lane::service_taken;
 use crate::state::node::{NodeState, too_many_peers};
@@ -30,6 +31,7 @@ pub struct Service {
     /// Connections that have got input since the server last ran them dry.
     pub ready: VecDeque<usize>,
     clients: usize,
+    notifier: Arc<Notifier>,
 }
 
 impl Network {
@@ -44,7 +46,7 @@ impl Network {
         let existing = self
             .lanes
             .iter()
-            .find(|(_, lane)| Arc::ptr_eq(&lane.node, node));
+            .find(|(_, lane)| lane.node.is_same_node(node));
         let key = existing.map_or(self.lanes.vacant_key(), |(key, _)| key);
         if !self.lanes.contains(key) {
             let (listening, port) = self.listen(
@@ -68,6 +70,7 @@ impl Network {
             arrivals: VecDeque::new(),
             ready: VecDeque::new(),
             clients: 0,
+            notifier: Arc::clone(&node.notifier),
         });
         lane.services.insert(name.into(), service);
         Ok((service, lane.port))
@@ -123,6 +126,8 @@ impl Network {
         service.clients += 1;
         service.ready.reserve(service.clients);
         service.arrivals.push_back(key);
+        service.notifier.mark();
+        connection.notifier = Arc::clone(&service.notifier);
         connection.open(Some(options.ring));
         // The server looks at a new client unprompted.
         connection.service = Some((service_key, true));
@@ -141,9 +146,10 @@ impl Network {
         })
     }
 
-    /// Tells the connection's server, if it has one, that there is input.
+    /// Tells the connection's endpoint, and its server if it has one, that there is input.
     #[inline]
     pub fn tell_service(&mut self, key: usize) {
+        self.connections[key].notifier.mark();
         if let Some((service, told @ false)) = &mut self.connections[key].service {
             *told = true;
             self.services[*service].ready.push_back(key);

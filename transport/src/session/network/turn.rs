@@ -247,6 +247,7 @@ impl Network {
                     intake.places.reached(upstream.place, &remains.info);
                     intake.arrivals.push_lost(*remains);
                     intake.has_news = true;
+                    intake.node.notifier.mark();
                 }
             }
             LinkEvent::Down(id, cause) => self.link_down(LinkRef { fabric, id }, *cause),

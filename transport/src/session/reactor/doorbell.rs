@@ -51,6 +51,7 @@ impl Doorbell {
         let mut network = self.reactor.network();
         network.doorbell = None;
         network.woken();
+        self.reactor.notifiers.read_eventfds();
         (self.alarm).set(self.alarm.now(), SLEEP_MAX.as_nanos() as u64);
     }
 
@@ -81,6 +82,7 @@ impl Doorbell {
         if longest.is_zero() {
             return false;
         }
+        (sleep.descriptors).extend(self.reactor.notifiers.descriptor());
         if !self.watch(&sleep.descriptors) {
             longest = longest.min(FIRST_SLEEP);
         }

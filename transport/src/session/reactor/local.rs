@@ -10,6 +10,7 @@ use verbus_mempool::large::LargePool;
 
 use super::doorbell::Doorbell;
 use super::progress::ProgressThread;
+use super::set::Watchers;
 use super::sleep::Sleep;
 use super::wait::When;
 
@@ -18,6 +19,7 @@ use crate::error::{Error, Result};
 use crate::fork::Process;
 use crate::link::FabricContext;
 use crate::runtime::Runtime;
+use crate::runtime::notifier::NotifierQueue;
 use crate::runtime::pool::new_pool;
 use crate::runtime::wakeup::Wakeup;
 use crate::session::network::Network;
@@ -36,6 +38,8 @@ pub struct Reactor {
     pub(super) has_network: Cell<bool>,
     pub(super) sleep: RefCell<Sleep>,
     pub(super) doorbell: RefCell<Weak<Doorbell>>,
+    pub(crate) notifiers: Arc<NotifierQueue>,
+    pub(super) watchers: RefCell<Watchers>,
     this: Weak<Self>,
     pub(super) owner: Process,
     pub(crate) wakeup: Arc<Wakeup>,
@@ -70,6 +74,8 @@ impl Reactor {
             has_network: Cell::new(false),
             sleep: RefCell::default(),
             doorbell: RefCell::default(),
+            notifiers: Arc::default(),
+            watchers: RefCell::default(),
             this: this.clone(),
             owner,
             wakeup,
@@ -78,6 +84,12 @@ impl Reactor {
         });
         CURRENT.set(Rc::downgrade(&reactor));
         Ok(reactor)
+    }
+
+    /// This thread's reactor, if it has one.
+    pub(super) fn of_thread() -> Option<Rc<Self>> {
+        let current = CURRENT.try_with(|it| it.borrow().upgrade());
+        current.ok()?.filter(|reactor| reactor.owner.is_current())
     }
 
     /// The thread's network state. No application code may run while it is held.
@@ -115,6 +127,16 @@ impl Reactor {
     /// Wakes the event loop that is waiting for this thread, if one is.
     pub(crate) fn ring_doorbell(&self) {
         self.network().ring_doorbell();
+    }
+
+    /// Takes the wake-ups that peers in shared memory have sent, which an event loop then misses.
+    /// Returns whether there were any.
+    pub(super) fn read_eventfds(&self) -> bool {
+        let was_woken = self.notifiers.read_eventfds();
+        if was_woken {
+            self.ring_doorbell();
+        }
+        was_woken
     }
 
     /// Drives the network once, and returns how much work there was.

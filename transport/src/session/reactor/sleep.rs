@@ -44,6 +44,11 @@ impl Sleep {
         }
     }
 
+    /// Whether a descriptor that `is_wanted` may have ended the last sleep.
+    pub fn was_woken_by(&self, is_wanted: impl Fn(RawFd) -> bool) -> bool {
+        self.has_failed || (self.polled.iter()).any(|it| it.revents != 0 && is_wanted(it.fd))
+    }
+
     #[cold]
     fn sleep_blindly(&mut self, error: io::Error, timeout: Duration) -> bool {
         if error.kind() == io::ErrorKind::Interrupted {

@@ -1,13 +1,16 @@
 //! Waiting: by spinning, yielding or sleeping, and always driving the thread's network.
 
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use super::Reactor;
+use super::{Reactor, Shared};
 use crate::config::Wait;
 use crate::fork::PerProcess;
+use crate::runtime::Runtime;
 use crate::runtime::clock::{after, earlier};
+use crate::runtime::notifier::Notifier;
 use crate::runtime::wakeup::Wakeup;
 
 /// A blocking wait polls this long first, as a prompt answer costs less than a sleep.
@@ -33,21 +36,48 @@ pub trait Ready {
     fn ready_at(&self) -> Option<Instant> {
         None
     }
+
+    /// Shows the notifiers that are marked when it may have become ready.
+    fn notifiers(&self, _visit: &mut dyn FnMut(&Arc<Notifier>)) {}
+
+    /// Says that a wait set means to leave it unchecked until one of those is marked, or until
+    /// [`Ready::ready_at`]. Returns false if it could become ready in another way.
+    fn park(&self) -> bool {
+        false
+    }
 }
 
-impl<T: Ready, const CHECKS: bool> Ready for PerProcess<T, CHECKS> {
-    #[inline]
-    fn is_ready(&self) -> bool {
-        (**self).is_ready()
-    }
+macro_rules! ready_by_deref {
+    ($(impl[$($generics:tt)+] $pointer:ty;)+) => {$(
+        impl<$($generics)+> Ready for $pointer {
+            #[inline]
+            fn is_ready(&self) -> bool {
+                (**self).is_ready()
+            }
 
-    fn request_wake(&self, on: bool) -> bool {
-        (**self).request_wake(on)
-    }
+            fn request_wake(&self, on: bool) -> bool {
+                (**self).request_wake(on)
+            }
 
-    fn ready_at(&self) -> Option<Instant> {
-        (**self).ready_at()
-    }
+            fn ready_at(&self) -> Option<Instant> {
+                (**self).ready_at()
+            }
+
+            fn notifiers(&self, visit: &mut dyn FnMut(&Arc<Notifier>)) {
+                (**self).notifiers(visit);
+            }
+
+            fn park(&self) -> bool {
+                (**self).park()
+            }
+        }
+    )+};
+}
+
+ready_by_deref! {
+    impl[T: Ready, const CHECKS: bool] PerProcess<T, CHECKS>;
+    impl[T: Ready] Shared<T>;
+    impl[T: Ready] Rc<T>;
 }
 
 /// A condition that changes only through the thread's network or its eventfd.
@@ -63,20 +93,23 @@ impl<F: Fn() -> bool> Ready for When<F> {
 #[derive(Debug)]
 pub struct Signal {
     raised: AtomicBool,
+    notifier: Arc<Notifier>,
     wakeup: Arc<Wakeup>,
 }
 
 impl Signal {
-    pub(crate) fn new(wakeup: Arc<Wakeup>) -> Self {
+    pub(crate) fn new(reactor: &Reactor) -> Self {
         Self {
             raised: AtomicBool::new(false),
-            wakeup,
+            notifier: reactor.notifiers.notifier(),
+            wakeup: Arc::clone(&reactor.wakeup),
         }
     }
 
     /// Raises it. Safe to call from a signal handler.
     pub fn raise(&self) {
         if !self.raised.swap(true, Ordering::SeqCst) {
+            self.notifier.notify();
             self.wakeup.wake();
         }
     }
@@ -90,6 +123,20 @@ impl Signal {
 impl Ready for Signal {
     fn is_ready(&self) -> bool {
         self.raised.load(Ordering::Acquire)
+    }
+
+    fn notifiers(&self, visit: &mut dyn FnMut(&Arc<Notifier>)) {
+        visit(&self.notifier);
+    }
+
+    fn park(&self) -> bool {
+        true
+    }
+}
+
+impl Drop for Signal {
+    fn drop(&mut self) {
+        self.notifier.notify();
     }
 }
 
@@ -131,6 +178,12 @@ impl Reactor {
         }
     }
 
+    /// The same, for what belongs to no node. If the thread can get no reactor, it does not wait.
+    pub fn wait_on_this_thread(timeout: Duration, what: &dyn Ready) -> bool {
+        let reactor = || Self::current(&Runtime::shared()?);
+        what.is_ready() || reactor().is_ok_and(|it| it.wait(Wait::Block, timeout, what))
+    }
+
     /// Sleeps until something may have changed.
     fn sleep(&self, what: &dyn Ready, now: Instant, deadline: Instant) {
         let until = earlier(Some(deadline), what.ready_at()).unwrap_or(deadline);
@@ -145,8 +198,14 @@ impl Reactor {
         if !left.is_zero() {
             self.sleep_once(what, left);
         }
+        self.withdraw_wake(what);
+    }
+
+    /// Withdraws a request to be woken, and tells wait sets and event loops, which may have made
+    /// the same one.
+    pub(super) fn withdraw_wake(&self, what: &dyn Ready) {
         what.request_wake(false);
-        // An event loop may have made the same request.
+        what.notifiers(&mut |notifier| notifier.mark());
         self.ring_doorbell();
     }
 
@@ -165,9 +224,14 @@ impl Reactor {
         if idle_for.is_zero() {
             return false;
         }
+        let eventfds = self.notifiers.descriptor();
+        sleep.descriptors.extend(eventfds);
         let woken = sleep.until_readable(timeout.min(idle_for));
-        if woken {
+        if woken && sleep.was_woken_by(|fd| Some(fd) != eventfds) {
             network.woken();
+        }
+        if woken && sleep.was_woken_by(|fd| Some(fd) == eventfds) {
+            self.notifiers.read_eventfds();
         }
         !woken && timeout <= idle_for
     }
