@@ -66,7 +66,6 @@ fn an_accept_hook_sees_private_data_and_its_reason_reaches_the_peer(fixture: &Fi
 
 /// On RC, closing races the kernel's handshake, and a lost race can block a thread for over a minute.
 fn connections_that_end_as_they_begin_hold_up_no_other(fixture: &Fixture) {
-    const REFUSALS: usize = 1000;
     let refusals = Arc::new(AtomicUsize::new(0));
     let hook = NodeOptions::new().accept({
         let refusals = Arc::clone(&refusals);
@@ -75,7 +74,7 @@ fn connections_that_end_as_they_begin_hold_up_no_other(fixture: &Fixture) {
     let (listener, dialler) = (fixture.node_with("", hook), fixture.node("redial=2ms"));
     let _server = listener.server(SERVICE).unwrap();
     let _clients = [(); 4].map(|()| dialler.client(SERVICE).unwrap());
-    for count in 0..REFUSALS {
+    for count in 0..fixture.scale(1000, 400) {
         repeat_until("the next connection", || {
             refusals.load(Relaxed) > count || {
                 dialler.idle();

@@ -26,7 +26,7 @@ fn short_stream(fixture: &Fixture, options: &str, count: u64) -> verbus::StreamI
 
 fn a_wait_for_one_subscriber_does_not_cost_the_others_the_stream(fixture: &Fixture) {
     let mut feeds = [(); 3].map(|()| fixture.feed(""));
-    for run in 1..=5 {
+    for run in 1..=fixture.scale(5, 2) {
         let stream = short_stream(fixture, ample_grace(fixture), 3);
         for feed in &mut feeds {
             feed.read_stops(run);
