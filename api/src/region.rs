@@ -12,7 +12,7 @@ use crate::{Context, Error, ErrorKind, Result};
 /// Memory of your own, such as a `Vec<f64>`, that verbus and a device use where it lies.
 ///
 /// Calls take a [`Span`] or a [`SpanMut`] of it, and keep that for as long as they need the memory.
-/// The region is *free* when no span is left, and only then can you change it or take it back. If you
+/// The region is *free* when no span is left, and only then can you change all of it or take it back. If you
 /// drop it sooner, the memory goes with the last span.
 ///
 /// ```
@@ -48,12 +48,12 @@ pub struct Region<M> {
     holder: PhantomData<fn() -> M>,
 }
 
-/// A range of a [`Region`] for verbus to read. The region cannot change while this, or a call that was
+/// A range of a [`Region`] for verbus to read. The range cannot change while this, or a call that was
 /// given it, is using it.
 #[derive(Debug, Clone)]
 pub struct Span(pub(crate) region::Span);
 
-/// A range of a [`Region`] for verbus to write. The region cannot be seen while this, or a call that
+/// A range of a [`Region`] for verbus to write. The range cannot be seen while this, or a call that
 /// was given it, is using it.
 #[derive(Debug)]
 pub struct SpanMut(pub(crate) region::Span);
@@ -123,20 +123,34 @@ impl<T: Pod, M: Deref<Target = [T]> + 'static> Region<M> {
         self.inner.owner.get_mut().map(bytemuck::cast_slice_mut)
     }
 
-    /// These elements, to send. Fails if they are out of range, or a [`SpanMut`] is in use.
+    /// These elements, even while others are in use. Fails as [`Region::span`] does.
+    pub fn part(&self, elements: impl RangeBounds<usize>) -> Result<&[T]> {
+        let bytes = self.inner.owner.get_range(self.bytes_of(elements)?);
+        bytes
+            .map(bytemuck::cast_slice)
+            .ok_or_else(|| in_use("written"))
+    }
+
+    /// The same to change. Fails if they are out of range, any span has any of them, or the region
+    /// is read-only.
+    pub fn part_mut(&mut self, elements: impl RangeBounds<usize>) -> Result<&mut [T]> {
+        let range = self.writable_bytes_of(elements)?;
+        let bytes = self.inner.owner.get_range_mut(range);
+        bytes
+            .map(bytemuck::cast_slice_mut)
+            .ok_or_else(|| in_use("in use"))
+    }
+
+    /// These elements, to send. Fails if they are out of range, or a [`SpanMut`] has any of them.
     pub fn span(&self, elements: impl RangeBounds<usize>) -> Result<Span> {
         let span = self.inner.owner.span(self.bytes_of(elements)?);
         span.map(Span).ok_or_else(|| in_use("written"))
     }
 
-    /// These elements, to receive into. Fails if they are out of range, a [`Span`] is in use, or the
+    /// These elements, to receive into. Fails if they are out of range, a [`Span`] has any of them, or the
     /// region is read-only.
     pub fn span_mut(&mut self, elements: impl RangeBounds<usize>) -> Result<SpanMut> {
-        if !self.inner.owner.memory().is_writable() {
-            let message = "the region is read-only; register memory that can be written";
-            return Err(Error::new(ErrorKind::Invalid, message));
-        }
-        let bytes = self.bytes_of(elements)?;
+        let bytes = self.writable_bytes_of(elements)?;
         let span = self.inner.owner.span_mut(bytes);
         span.map(SpanMut).ok_or_else(|| in_use("read"))
     }
@@ -148,6 +162,14 @@ impl<T: Pod, M: Deref<Target = [T]> + 'static> Region<M> {
             Err(owner) => owner,
         };
         Err(self)
+    }
+
+    fn writable_bytes_of(&self, elements: impl RangeBounds<usize>) -> Result<Range<usize>> {
+        if !self.inner.owner.memory().is_writable() {
+            let message = "the region is read-only; register memory that can be written";
+            return Err(Error::new(ErrorKind::Invalid, message));
+        }
+        self.bytes_of(elements)
     }
 
     fn bytes_of(&self, elements: impl RangeBounds<usize>) -> Result<Range<usize>> {
@@ -173,7 +195,9 @@ impl<T: Pod, M: Deref<Target = [T]> + 'static> Region<M> {
 }
 
 fn in_use(how: &str) -> Error {
-    let message = format!("the region may still be {how}; wait until it is free, or use another");
+    let message = format!(
+        "that part of the region may still be {how}; wait until it is free, or use another"
+    );
     Error::new(ErrorKind::InUse, message)
 }
 

@@ -25,7 +25,7 @@ pub type Recipients = [u64; 3];
 /// For bytes that are not to be sent at all.
 pub const NOBODY: Recipients = [0; 3];
 
-struct Pages {
+pub(crate) struct Pages {
     _withheld: Withheld,
     map: MmapMut,
 }
@@ -122,9 +122,13 @@ impl LargePool {
             bytes[written.min(entry.used)..entry.used].fill(0);
             entry.used = 0;
         }
-        (entry.recipients, entry.used, entry.round) = (recipients, entry.used.max(len), round);
+        (entry.recipients, entry.used, entry.round) = (NOBODY, entry.used.max(len), round);
         let entry = Some(entry);
-        Ok(Lease { entry, len })
+        Ok(Lease {
+            entry,
+            len,
+            recipients,
+        })
     }
 
     #[cold]
@@ -175,7 +179,6 @@ impl LargePool {
         let unwanted = Vec::from_iter(unwanted);
         let bytes: usize = unwanted.iter().map(|it| it.owner.memory().len()).sum();
         (state.total, state.unused) = (state.total - bytes, state.unused - bytes);
-        state.free.retain(|_, free| !free.is_empty());
         drop(state);
     }
 
@@ -204,6 +207,8 @@ fn map(size: usize) -> Option<Pages> {
 pub struct Lease {
     entry: Option<Entry>,
     len: usize,
+    /// They are the entry's only once it is sent.
+    recipients: Recipients,
 }
 
 impl Lease {
@@ -217,14 +222,12 @@ impl Lease {
         self.owner().span_mut(range).expect("it has no reader yet")
     }
 
-    /// Whether nothing is filling it.
-    pub fn is_filled(&self) -> bool {
-        self.entry.as_ref().is_some_and(|it| it.owner.is_free())
-    }
-
     /// The bytes, to send.
     pub fn into_span(mut self) -> Span {
-        let range = 0..self.len;
+        let (range, recipients) = (0..self.len, self.recipients);
+        self.entry
+            .iter_mut()
+            .for_each(|it| it.recipients = recipients);
         self.owner().span(range).expect("nothing is filling it")
     }
 }
@@ -279,7 +282,7 @@ mod tests {
         assert_eq!(pool.in_use(), size_for(len));
         drop(sent);
         assert_eq!(pool.in_use(), 0);
-        assert!(take(1).iter().all(|byte| *byte == 7));
+        assert!(take(1).into_span().bytes().iter().all(|byte| *byte == 7));
         let other = take(2);
         assert!(other.iter().all(|byte| *byte == 0));
         assert_eq!(other.into_span().address(), address);

@@ -1,9 +1,10 @@
 //! Memory that is sent from and received into where it lies: a user's own, or a pool's.
 //!
-//! It has one [`Owner`], and any number of [`Span`]s that only read it or that only write it. The
-//! owner sees the bytes only while no span could disturb that.
+//! It has one [`Owner`], and any number of [`Span`]s. Those that read never overlap those that write.
+//! The owner sees the bytes only while no span could disturb that.
 
-use std::any::Any;
+use std::any::{Any, TypeId};
+use std::collections::VecDeque;
 use std::io;
 use std::ops::{Deref, DerefMut, Range};
 use std::ptr::NonNull;
@@ -30,10 +31,43 @@ pub struct UserMemory {
     len: usize,
     is_writable: bool,
     uses: AtomicU64,
+    /// How many of those are [`Kept`].
+    kept: AtomicU64,
+    is_pooled: bool,
+    /// What the readers have, and the writers.
+    claims: Mutex<[Claims; 2]>,
     has_waiter: AtomicBool,
     waiter: Mutex<Option<Waker>>,
     /// From a box. A pointer, since moving a box would invalidate `start` if that lies inside it.
     holder: Holder,
+}
+
+/// The ranges that the owner has lent. One is in use while any span shares it, and is then reused.
+#[derive(Default)]
+struct Claims(VecDeque<Arc<Range<usize>>>);
+
+impl Claims {
+    fn overlap(&mut self, range: &Range<usize>) -> bool {
+        self.0.iter_mut().any(|claim| {
+            claim.start.max(range.start) < claim.end.min(range.end) && Arc::get_mut(claim).is_none()
+        })
+    }
+
+    fn add(&mut self, range: Range<usize>) -> Arc<Range<usize>> {
+        // Two tries, so that one which stays in use does not make the list grow.
+        for _ in 0..self.0.len().min(2) {
+            self.0.rotate_left(1);
+            if let Some(claim) = self.0.back_mut()
+                && let Some(unused) = Arc::get_mut(claim)
+            {
+                *unused = range;
+                return Arc::clone(claim);
+            }
+        }
+        let claim = Arc::new(range);
+        self.0.push_back(Arc::clone(&claim));
+        claim
+    }
 }
 
 struct Holder(NonNull<dyn Any + Send>);
@@ -79,6 +113,11 @@ impl UserMemory {
         let has_waiter = waker.is_some();
         *lock(&self.waiter) = waker;
         self.has_waiter.store(has_waiter, SeqCst);
+    }
+
+    /// Whether it is a buffer of a [pool](crate::large), and not a user's own.
+    pub fn is_pooled(&self) -> bool {
+        self.is_pooled
     }
 
     /// What is kept with this memory under `key`, such as its registration with a device. `make`
@@ -128,6 +167,9 @@ impl Owner {
             len: bytes.len(),
             is_writable,
             uses: AtomicU64::new(0),
+            kept: AtomicU64::new(0),
+            is_pooled: TypeId::of::<M>() == TypeId::of::<crate::large::Pages>(),
+            claims: Mutex::default(),
             has_waiter: AtomicBool::new(false),
             waiter: Mutex::default(),
             holder,
@@ -162,21 +204,50 @@ impl Owner {
         (self.0.is_writable && self.is_free()).then(bytes)
     }
 
-    /// A span that reads `range`, unless another may write.
+    /// A span that reads `range`, unless another may write any of it.
     ///
     /// # Panics
     /// If the range is not inside the memory.
     pub fn span(&self, range: Range<usize>) -> Option<Span> {
-        (self.0.uses.load(Acquire) < WRITER).then(|| Span::new(&self.0, range, READER))
+        self.lend(range, READER)
     }
 
-    /// A span that writes `range`, unless another only reads or the memory is read-only.
+    /// A span that writes `range`, unless another only reads any of it, or the memory is read-only.
     ///
     /// # Panics
     /// If the range is not inside the memory.
     pub fn span_mut(&mut self, range: Range<usize>) -> Option<Span> {
-        (self.0.is_writable && self.0.uses.load(Acquire) % WRITER == 0)
-            .then(|| Span::new(&self.0, range, WRITER))
+        self.0.is_writable.then(|| self.lend(range, WRITER))?
+    }
+
+    fn lend(&self, range: Range<usize>, kind: u64) -> Option<Span> {
+        let [readers, writers] = &mut *lock(&self.0.claims);
+        let uses = self.0.uses.load(Acquire);
+        let (same, others, has_others) = match kind {
+            READER => (readers, writers, uses >= WRITER),
+            _ => (writers, readers, !uses.is_multiple_of(WRITER)),
+        };
+        let is_clear = !has_others || !others.overlap(&range);
+        is_clear.then(|| Span::new(&self.0, same.add(range.clone()), range, kind))
+    }
+
+    /// The bytes in `range`, unless a span may write any of them.
+    pub fn get_range(&self, range: Range<usize>) -> Option<&[u8]> {
+        assert!(range.start <= range.end && range.end <= self.0.len);
+        let start = self.0.start.as_ptr().wrapping_add(range.start);
+        // SAFETY: as in `get`.
+        let bytes = || unsafe { std::slice::from_raw_parts(start, range.len()) };
+        (!lock(&self.0.claims)[1].overlap(&range)).then(bytes)
+    }
+
+    /// The same to change, if they are writable and no span has any of them.
+    pub fn get_range_mut(&mut self, range: Range<usize>) -> Option<&mut [u8]> {
+        assert!(range.start <= range.end && range.end <= self.0.len);
+        let start = self.0.start.as_ptr().wrapping_add(range.start);
+        let is_used = (lock(&self.0.claims).iter_mut()).any(|claims| claims.overlap(&range));
+        // SAFETY: no span has them, and `&mut self` keeps any from being made.
+        let bytes = || unsafe { std::slice::from_raw_parts_mut(start, range.len()) };
+        (self.0.is_writable && !is_used).then(bytes)
     }
 
     /// The memory, for one that watches it and must not keep it.
@@ -216,6 +287,7 @@ impl Owner {
 /// A range of memory that is in use until this and its clones are dropped.
 pub struct Span {
     memory: Arc<UserMemory>,
+    claim: Arc<Range<usize>>,
     offset: usize,
     len: usize,
     /// `READER` or `WRITER`.
@@ -224,7 +296,12 @@ pub struct Span {
 
 #[allow(clippy::len_without_is_empty, reason = "nobody asks")]
 impl Span {
-    fn new(memory: &Arc<UserMemory>, range: Range<usize>, kind: u64) -> Self {
+    fn new(
+        memory: &Arc<UserMemory>,
+        claim: Arc<Range<usize>>,
+        range: Range<usize>,
+        kind: u64,
+    ) -> Self {
         assert!(range.start <= range.end && range.end <= memory.len);
         // Only spans that are forgotten could make the counts run into each other.
         if memory.uses.fetch_add(kind, Relaxed) & (1 << 31 | 1 << 63) != 0 {
@@ -232,6 +309,7 @@ impl Span {
         }
         Self {
             memory: Arc::clone(memory),
+            claim,
             offset: range.start,
             len: range.len(),
             kind,
@@ -274,7 +352,13 @@ impl Span {
     pub fn slice(&self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.len);
         let range = self.offset + range.start..self.offset + range.end;
-        Self::new(&self.memory, range, self.kind)
+        Self::new(&self.memory, Arc::clone(&self.claim), range, self.kind)
+    }
+
+    /// Marks it as only held.
+    pub fn keep(self) -> Kept {
+        self.memory.kept.fetch_add(1, Relaxed);
+        Kept(self)
     }
 
     /// The bytes.
@@ -284,7 +368,7 @@ impl Span {
     #[inline]
     pub fn bytes(&self) -> &[u8] {
         assert!(!self.is_writable());
-        // SAFETY: in bounds, and nothing writes the memory while it has a reader.
+        // SAFETY: in bounds, and nothing writes a range while it has a reader.
         unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len) }
     }
 
@@ -295,7 +379,7 @@ impl Span {
     #[inline]
     pub fn read(&self, offset: usize, into: &mut [u8]) {
         assert!(offset <= self.len && into.len() <= self.len - offset);
-        // SAFETY: in bounds, and the owner has no `&mut` while a span lives.
+        // SAFETY: in bounds, and the owner has no `&mut` to a span's range.
         unsafe { (self.as_ptr().add(offset)).copy_to_nonoverlapping(into.as_mut_ptr(), into.len()) }
     }
 
@@ -306,15 +390,41 @@ impl Span {
     #[inline]
     pub fn write(&self, offset: usize, bytes: &[u8]) {
         assert!(self.is_writable() && offset <= self.len && bytes.len() <= self.len - offset);
-        // SAFETY: in bounds, and no reference to the memory exists while it has a writer.
+        // SAFETY: in bounds, and no reference to a range exists while it has a writer.
         unsafe { (self.as_ptr().add(offset)).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) }
     }
 }
 
-impl AsRef<[u8]> for Span {
+/// A span that is held only in case it is needed again.
+#[derive(Debug)]
+pub struct Kept(Span);
+
+impl Kept {
+    /// Whether all the spans of its memory are such.
+    pub fn is_unused(&self) -> bool {
+        let memory = &self.0.memory;
+        memory.uses.load(Acquire) <= memory.kept.load(Relaxed)
+    }
+}
+
+impl Deref for Kept {
+    type Target = Span;
+
     #[inline]
-    fn as_ref(&self) -> &[u8] {
-        self.bytes()
+    fn deref(&self) -> &Span {
+        &self.0
+    }
+}
+
+impl Clone for Kept {
+    fn clone(&self) -> Self {
+        self.0.clone().keep()
+    }
+}
+
+impl Drop for Kept {
+    fn drop(&mut self) {
+        self.0.memory.kept.fetch_sub(1, Relaxed);
     }
 }
 
@@ -359,12 +469,14 @@ mod tests {
         let mut owner = Owner::from(vec![1_u8; 8]);
         let reader = owner.span(2..6).unwrap();
         assert!(owner.get().is_some() && owner.get_mut().is_none());
-        assert!(owner.span_mut(0..1).is_none());
+        assert!(owner.span_mut(0..3).is_none() && owner.span_mut(0..2).is_some());
+        assert!(owner.get_range_mut(5..8).is_none() && owner.get_range_mut(6..8).is_some());
         drop(reader);
         let writer = owner.span_mut(2..6).unwrap();
         let part = writer.slice(1..3);
         drop(writer);
-        assert!(owner.get().is_none() && owner.span(0..1).is_none());
+        assert!(owner.get().is_none() && owner.span(5..8).is_none());
+        assert!(owner.get_range(0..3).is_none() && owner.get_range(0..2).is_some());
         part.write(1, &[7]);
         let owner = owner.into_holder::<Vec<u8>>().unwrap_err();
         drop(part);

@@ -123,7 +123,7 @@ fn run(seed: u64, lossless: bool) -> usize {
                 sent.extend([None, None]);
             } else {
                 let mark = log.head().sequence as u8;
-                log.append(Kind::MESSAGE, id as u32, len, |body| body.fill(mark));
+                log.append_copy(Kind::MESSAGE, id as u32, &vec![mark; len]);
                 sent.push(Some((id, len)));
             }
         }

@@ -38,6 +38,7 @@ mod multicast;
 mod names;
 mod oldest;
 mod processes;
+mod regions;
 mod relays;
 mod remote_memory;
 mod requests;

@@ -38,6 +38,7 @@ impl LostSession {
         let mut count = Count::new(info, 0, filter);
         loop {
             match source.read(&mut count.decoder.bindings) {
+                Read::Part => {}
                 Read::Start { owed, first } => {
                     (count.first, count.decoder.next) = (owed, first);
                     count.is_wanted = owed != first;

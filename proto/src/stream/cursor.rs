@@ -1,8 +1,10 @@
 //! One link's position in a log, and the packing of its unsent records into frames.
 
+use std::sync::Arc;
+
 use super::Change;
-use super::log::{Large, Log, Mark};
-use crate::wire::fragment;
+use super::log::{Body, Large, Log, Mark};
+use crate::wire::fragment::{self, Head};
 use crate::wire::record::{self, HEADER_LEN, Kind, Malformed, Record, footprint};
 use crate::wire::sequence::is_before;
 use crate::wire::topic::{Filter, STAMPED, Topic, Topics};
@@ -35,7 +37,7 @@ impl Interest {
 /// topic before its first use, fragments records that are longer than a frame, and reports a gap
 /// when the log has overwritten unsent messages.
 #[derive(Debug)]
-pub struct Cursor {
+pub struct Cursor<B = Arc<[u8]>> {
     at: Mark,
     filter: Filter,
     /// By topic id.
@@ -57,13 +59,15 @@ pub struct Cursor {
     /// Bytes already sent of the record at `at`.
     sent: usize,
     /// That record, if it is large. The log may drop it before it is fully sent.
-    large: Option<Large>,
+    large: Option<Large<B>>,
+    /// The bytes of large records that it has packed, until the caller takes the count.
+    pub large_copied: u64,
 }
 
-impl Cursor {
+impl<B: Body> Cursor<B> {
     /// A cursor for a peer that expects message `sequence` next. If the log no longer has that
     /// one, the peer is told of the gap and gets the oldest.
-    pub fn new(log: &Log, sequence: u64, filter: Filter) -> Self {
+    pub fn new(log: &Log<B>, sequence: u64, filter: Filter) -> Self {
         let behind = |mark: &Mark| is_before(mark.sequence, sequence);
         let mut at = log.marks().rev().find(behind).unwrap_or(log.tail());
         while behind(&at) && at.position < log.head().position {
@@ -83,13 +87,14 @@ impl Cursor {
             may_drop: false,
             sent: 0,
             large: None,
+            large_copied: 0,
         }
     }
 
     /// Makes the cursor for a peer that has reconnected and expects message `sequence`. `self` is
     /// its previous cursor, which knows the messages that it filtered out, so they are not reported
     /// as a gap, unless the peer has changed its patterns since.
-    pub fn resume(&self, log: &Log, sequence: u64, filter: Filter) -> Self {
+    pub fn resume(&self, log: &Log<B>, sequence: u64, filter: Filter) -> Self {
         let wanted = match filter.scope() == self.filter.scope() {
             true => self.next_wanted(sequence),
             false => sequence,
@@ -116,42 +121,60 @@ impl Cursor {
         }
     }
 
+    /// Lets go of a record that it was part-way through, since its link is gone.
+    pub(super) fn abandon_part(&mut self) {
+        (self.sent, self.large) = (0, None);
+    }
+
     /// The first record that is not wholly sent.
     #[inline]
     pub fn at(&self) -> Mark {
         self.at
     }
 
-    /// The records that are not wholly sent, in a log that has overwritten none of them.
-    pub fn unsent<'a>(&self, log: &'a Log) -> impl Iterator<Item = Record<'a>> + use<'a> {
+    /// The records that are not wholly sent, in a log that has overwritten none of them. A large one
+    /// has its first bytes, and the rest beside them.
+    pub fn unsent<'a>(
+        &self,
+        log: &'a Log<B>,
+    ) -> impl Iterator<Item = (Record<'a>, Option<&'a B>)> + use<'a, B> {
         let mut position = self.at.position;
         std::iter::from_fn(move || {
             let at = Some(position).filter(|at| *at < log.head().position)?;
             let (record, bytes) = log.record_at(at);
             position += bytes.len() as u64;
             Some(match record.kind {
-                Kind::LARGE => log.large_at(at).record(),
-                _ => record,
+                Kind::LARGE => {
+                    let Large { kind, body, .. } = log.large_at(at);
+                    (
+                        Record {
+                            kind: *kind,
+                            ..record
+                        },
+                        Some(body),
+                    )
+                }
+                _ => (record, None),
             })
         })
     }
 
     /// Whether everything in the log has been packed.
     #[inline]
-    pub fn is_caught_up(&self, log: &Log) -> bool {
+    pub fn is_caught_up(&self, log: &Log<B>) -> bool {
         self.at.position == log.head().position && !self.needs_position
     }
 
     /// Whether a message on `topic`, if appended now, would make the whole of the next frame.
     #[inline(always)]
-    pub fn is_at_head(&self, log: &Log, topic: u32) -> bool {
+    pub fn is_at_head(&self, log: &Log<B>, topic: u32) -> bool {
         !self.needs_position && self.skipped == 0 && self.is_still_at_head(log, topic)
     }
 
     /// A cheaper [`Cursor::is_at_head`], for a cursor that passed that check and has only been
     /// moved by [`Cursor::stay_at_head`] since.
     #[inline(always)]
-    pub fn is_still_at_head(&self, log: &Log, topic: u32) -> bool {
+    pub fn is_still_at_head(&self, log: &Log<B>, topic: u32) -> bool {
         self.at.position == log.head().position && self.is_bound(topic)
     }
 
@@ -166,30 +189,31 @@ impl Cursor {
         self.at = head;
     }
 
-    /// The next record, if it is large and none of it has gone. Call after [`Cursor::waiting`].
+    /// The next record's first bytes and its rest, if it is large and none of it has gone. Call after
+    /// [`Cursor::waiting`].
     #[inline]
-    pub fn large_ahead<'a>(&self, log: &'a Log) -> Option<&'a Large> {
+    pub fn large_ahead<'a>(&self, log: &'a Log<B>) -> Option<(&'a [u8], &'a Large<B>)> {
         let position = self.at.position;
         let is_ahead = log.has_large()
             && self.large.is_none()
             && position < log.head().position
             && log.record_at(position).0.kind == Kind::LARGE;
-        is_ahead.then(|| log.large_at(position))
+        is_ahead.then(|| (log.record_at(position).0.body, log.large_at(position)))
     }
 
     /// Whether a position, skip or bind record must be sent before this large record.
-    pub fn owes_preface(&self, large: &Large) -> bool {
-        let Record { kind, tag, .. } = large.record();
+    pub fn owes_preface(&self, large: &Large<B>) -> bool {
+        let Large { kind, tag, .. } = *large;
         self.needs_position || kind == Kind::MESSAGE && (self.skipped > 0 || !self.is_bound(tag))
     }
 
     /// Writes the records that [`Cursor::owes_preface`] asks for, and returns the bytes written.
-    pub fn pack_preface(&mut self, large: &Large, topics: &Topics, frame: &mut [u8]) -> usize {
+    pub fn pack_preface(&mut self, large: &Large<B>, topics: &Topics, frame: &mut [u8]) -> usize {
         let mut len = match self.needs_position {
             true => self.write_position(frame),
             false => self.write_skip(frame),
         };
-        let tag = large.record().tag;
+        let tag = large.tag;
         if let Some(interest @ Interest::Unbound) = self.interest.get_mut(tag as usize) {
             len += write_bind(&mut frame[len..], tag, &topics.all()[tag as usize]);
             *interest = Interest::Bound;
@@ -198,18 +222,14 @@ impl Cursor {
     }
 
     /// Moves past a large record that has been sent as a frame of its own.
-    pub fn pass_large(&mut self, large: &Large) {
-        let in_ring = Record {
-            body: &[],
-            ..large.record()
-        };
-        self.at = step(self.at, in_ring);
+    pub fn pass_large(&mut self, large: &Large<B>) {
+        self.at = past_large(self.at, large);
     }
 
     /// About how many bytes wait to be packed, or 0 if none do. A frame of this size makes
     /// progress. Moves past whatever is not to be sent.
     #[inline]
-    pub fn waiting(&mut self, log: &Log, topics: &Topics) -> usize {
+    pub fn waiting(&mut self, log: &Log<B>, topics: &Topics) -> usize {
         if self.at.position < log.tail().position && self.large.is_none() {
             self.catch_up(log);
         }
@@ -234,7 +254,7 @@ impl Cursor {
         }
         let large = match &self.large {
             Some(large) => {
-                let rest = large.record().body.len() - self.sent;
+                let rest = large.body.as_ref().len() - self.sent;
                 rest + 3 * HEADER_LEN + log.large_bytes_from(self.at.position + 1)
             }
             None => log.large_bytes_from(self.at.position),
@@ -244,8 +264,8 @@ impl Cursor {
 
     /// Fills `frame` from the log, right after [`Cursor::waiting`]. Returns the bytes written.
     #[inline]
-    pub fn pack(&mut self, log: &Log, topics: &Topics, frame: &mut [u8]) -> usize {
-        let mut len = 0;
+    pub fn pack(&mut self, log: &Log<B>, topics: &Topics, frame: &mut [u8]) -> usize {
+        let (mut len, start) = (0, self.at.position);
         if self.needs_position || self.numbers_every_frame {
             len = self.write_position(frame);
         }
@@ -269,6 +289,13 @@ impl Cursor {
                 self.at.position += run.len() as u64;
                 self.at.sequence =
                     (self.at.sequence).wrapping_add(count as u64 * u64::from(is_message));
+            } else if record.kind == Kind::LARGE
+                && len > 0
+                && self.at.position != start
+                && !self.fits(log, record, frame.len() - len)
+            {
+                // The link may be able to send it from where it lies.
+                break;
             } else if !self.pack_slow(record, log, topics, frame, &mut len) {
                 break;
             }
@@ -276,11 +303,17 @@ impl Cursor {
         len
     }
 
+    /// Whether the large record at the cursor, of which the ring has `head`, fits in `room`.
+    fn fits(&self, log: &Log<B>, head: Record<'_>, room: usize) -> bool {
+        let body = log.large_at(self.at.position).body.as_ref();
+        footprint(head.body.len() + body.len()) <= room
+    }
+
     /// Packs any record, and returns whether the frame may have room for another.
     fn pack_slow(
         &mut self,
         record: Record<'_>,
-        log: &Log,
+        log: &Log<B>,
         topics: &Topics,
         frame: &mut [u8],
         len: &mut usize,
@@ -309,11 +342,10 @@ impl Cursor {
             return false;
         }
         if record.kind == Kind::LARGE {
-            let large = log.large_at(self.at.position);
-            if *len > POSITION_LEN && footprint(large.record().body.len()) > frame.len() - *len {
+            if *len > POSITION_LEN && !self.fits(log, record, frame.len() - *len) {
                 return false;
             }
-            self.large = Some(large.clone());
+            self.large = Some(log.large_at(self.at.position).clone());
         }
         let (written, done) = self.write_part(log, &mut frame[*len..]);
         *len += written;
@@ -321,22 +353,28 @@ impl Cursor {
     }
 
     /// Writes what fits of the record at the cursor.
-    fn write_part(&mut self, log: &Log, frame: &mut [u8]) -> (usize, bool) {
-        let record = match &self.large {
-            Some(large) => large.record(),
-            None => log.record_at(self.at.position).0,
+    fn write_part(&mut self, log: &Log<B>, frame: &mut [u8]) -> (usize, bool) {
+        let (written, done, next) = match &self.large {
+            Some(large) => {
+                // The first part takes all that is in the ring, which may be overwritten after that.
+                let head = match self.sent {
+                    0 => Head::Bytes(log.record_at(self.at.position).0.body),
+                    _ => Head::Sent(large.head_len),
+                };
+                let (kind, tag, body) = (large.kind, large.tag, large.body.as_ref());
+                let record = Record { kind, tag, body };
+                let (written, done) = fragment::write_after(frame, head, record, &mut self.sent);
+                self.large_copied += body.len() as u64 * u64::from(done);
+                (written, done, past_large(self.at, large))
+            }
+            None => {
+                let record = log.record_at(self.at.position).0;
+                let (written, done) = fragment::write(frame, record, &mut self.sent);
+                (written, done, step(self.at, record))
+            }
         };
-        let (written, done) = fragment::write(frame, record, &mut self.sent);
         if done {
-            let in_ring = if self.large.is_some() {
-                Record {
-                    body: &[],
-                    ..record
-                }
-            } else {
-                record
-            };
-            (self.at, self.sent) = (step(self.at, in_ring), 0);
+            (self.at, self.sent) = (next, 0);
         }
         if self.sent == 0 {
             self.large = None;
@@ -369,7 +407,7 @@ impl Cursor {
     /// Handles the log overwriting our position. It resumes near the head, since a peer that
     /// resumed at the tail would be overrun again at once.
     #[cold]
-    fn catch_up(&mut self, log: &Log) {
+    fn catch_up(&mut self, log: &Log<B>) {
         let recent = log
             .marks()
             .rev()
@@ -391,9 +429,9 @@ impl Cursor {
     }
 
     #[inline]
-    fn interest_in(&mut self, record: Record<'_>, log: &Log, topics: &Topics) -> Interest {
+    fn interest_in(&mut self, record: Record<'_>, log: &Log<B>, topics: &Topics) -> Interest {
         let kind = match record.kind {
-            Kind::LARGE => log.large_at(self.at.position).record().kind,
+            Kind::LARGE => log.large_at(self.at.position).kind,
             kind => kind,
         };
         match (kind, self.interest.get(record.tag as usize)) {
@@ -415,7 +453,7 @@ impl Cursor {
     /// that is.
     pub fn change(
         &mut self,
-        (log, topics): (&mut Log, &mut Topics),
+        (log, topics): (&mut Log<B>, &mut Topics),
         (number, Change { pattern, is_added }): (u32, Change<'_>),
     ) -> Result<(), Malformed> {
         if is_added && !self.filter.has_room_for(pattern) {
@@ -445,6 +483,13 @@ impl Cursor {
         if let Some(interest) = self.interest.get_mut(id as usize) {
             *interest = Interest::of(&self.filter, &topics.all()[id as usize]);
         }
+    }
+}
+
+fn past_large<B>(at: Mark, large: &Large<B>) -> Mark {
+    Mark {
+        position: at.position + footprint(large.head_len) as u64,
+        sequence: at.sequence.wrapping_add(1),
     }
 }
 

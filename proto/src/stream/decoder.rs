@@ -399,6 +399,11 @@ impl Decoder {
     fn take_slow<'a>(&'a mut self, record: Record<'a>) -> Result<Option<Delivery<'a>>, Malformed> {
         match record.kind {
             Kind::MESSAGE | Kind::BEGIN | Kind::PART => {}
+            // Only a session that is merely counted has these, since a reader takes their bodies.
+            Kind::BULK => {
+                let (start, len) = crate::wire::bulk::Offer::parse(record)?.start();
+                return self.take_whole(start, len);
+            }
             Kind::BIND => return self.bindings.bind(record).map(|()| None),
             Kind::END if self.is_part_way => {
                 return Err(Malformed("its end in the middle of a message"));

@@ -5,9 +5,10 @@
 //! affects cursors goes through here, so that the saved ones are not left out.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use super::cursor::Cursor;
-use super::log::Log;
+use super::log::{Body, Log};
 use super::{Control, Start};
 use crate::wire::topic::{Bound, Filter, Topic, Topics};
 
@@ -16,31 +17,38 @@ use crate::wire::topic::{Bound, Filter, Topic, Topics};
 const SAVED_MAX: usize = 64;
 
 #[derive(Debug)]
-struct Saved {
+struct Saved<B> {
     id: u64,
-    cursor: Cursor,
+    cursor: Cursor<B>,
     is_caught_up: bool,
 }
 
 /// The cursors of the most recently disconnected subscribers.
-#[derive(Debug, Default)]
-pub struct SavedCursors(VecDeque<Saved>);
+#[derive(Debug)]
+pub struct SavedCursors<B = Arc<[u8]>>(VecDeque<Saved<B>>);
+
+impl<B> Default for SavedCursors<B> {
+    fn default() -> Self {
+        Self(VecDeque::new())
+    }
+}
 
 /// Where an admitted subscriber starts.
 #[derive(Debug)]
-pub struct Admitted {
+pub struct Admitted<B> {
     /// The number at which its link starts.
     pub next: u64,
     /// The first message from there on that it may want.
     pub owed: u64,
     /// Its new cursor. That is past `owed` if the log no longer has that message.
-    pub cursor: Cursor,
+    pub cursor: Cursor<B>,
 }
 
-impl SavedCursors {
+impl<B: Body + 'static> SavedCursors<B> {
     /// Saves the cursor of subscriber `id`, which has confirmed everything before `progress`.
     /// Returns its final progress, which also covers the filtered-out messages that follow.
-    pub fn save(&mut self, id: u64, cursor: Cursor, progress: u64) -> Control {
+    pub fn save(&mut self, id: u64, mut cursor: Cursor<B>, progress: u64) -> Control {
+        cursor.abandon_part();
         let confirmed = Control::Progress(cursor.next_wanted(progress));
         self.0.truncate(SAVED_MAX - 1);
         self.0.push_front(Saved {
@@ -55,12 +63,12 @@ impl SavedCursors {
     /// yet known to be lost.
     pub fn admit(
         &mut self,
-        (log, topics): (&Log, &Topics),
+        (log, topics): (&Log<B>, &Topics),
         id: u64,
         start: Start,
         filter: Filter,
-        connected: Option<&Cursor>,
-    ) -> Admitted {
+        connected: Option<&Cursor<B>>,
+    ) -> Admitted<B> {
         self.advance(log, topics);
         let index = self.0.iter().position(|each| each.id == id);
         let saved = index.and_then(|index| self.0.remove(index));
@@ -83,9 +91,9 @@ impl SavedCursors {
     /// all while it `keeps_start` for subscribers that are still to come.
     pub fn make_room<'a>(
         &mut self,
-        (log, topics): (&mut Log, &Topics),
+        (log, topics): (&mut Log<B>, &Topics),
         len: usize,
-        connected: impl Iterator<Item = &'a Cursor>,
+        connected: impl Iterator<Item = &'a Cursor<B>>,
         keeps_start: bool,
         is_lossy: bool,
     ) -> bool {
@@ -100,10 +108,10 @@ impl SavedCursors {
     /// for another topic.
     pub fn bind<'a>(
         &'a mut self,
-        (log, topics): (&mut Log, &mut Topics),
+        (log, topics): (&mut Log<B>, &mut Topics),
         topic: Topic,
         kept_from: u64,
-        connected: impl Iterator<Item = &'a mut Cursor>,
+        connected: impl Iterator<Item = &'a mut Cursor<B>>,
     ) -> Option<u32> {
         let (id, bound) = topics.bind(topic, log.head().sequence, kept_from)?;
         if bound != Bound::Known {
@@ -117,7 +125,7 @@ impl SavedCursors {
         Some(id)
     }
 
-    fn advance(&mut self, log: &Log, topics: &Topics) {
+    fn advance(&mut self, log: &Log<B>, topics: &Topics) {
         for each in self.0.iter_mut().filter(|each| each.is_caught_up) {
             each.is_caught_up = each.cursor.waiting(log, topics) == 0;
         }

@@ -15,6 +15,8 @@ pub enum Read<'a> {
     Record(Record<'a>),
     /// The start of a record whose body has this many bytes, over the limit.
     TooLarge(Record<'a>, usize),
+    /// A part of a record, which it has kept. Ask again.
+    Part,
     /// Nothing, for now.
     Empty,
     /// Nothing more, and what was wrong with its bytes if that is why.

@@ -1,76 +1,75 @@
 //! Fragmentation and reassembly of records that are longer than a frame.
 
-use super::record::{self, BODY_LEN_MAX, HEADER_LEN, Header, Kind, Malformed, Record, footprint};
+use super::record::{self, BODY_LEN_MAX, HEADER_LEN, Kind, Malformed, Record, footprint};
 use crate::memory;
+pub use crate::stream::log::Part;
 
-/// What one frame carries of a record: the whole of it if it fits.
+/// What comes before the body of a record that is in two pieces.
 #[derive(Debug, Clone, Copy)]
-pub struct Part<'a> {
-    /// The header, and after it the description if this is the first of several parts.
-    head: [[u8; 8]; 2],
-    head_words: usize,
-    /// Its share of the record's body.
-    pub body: &'a [u8],
-}
-
-impl<'a> Part<'a> {
-    /// The part from byte `offset` of the body on, for a frame of `len` bytes. Unless the record
-    /// fits, `len` is at least 24.
-    #[inline]
-    pub fn at(Record { kind, tag, body }: Record<'a>, offset: usize, len: usize) -> Self {
-        let len = len.min(BODY_LEN_MAX) & !7;
-        let description = body.len() as u64 | u64::from(kind.0) << 32;
-        let (kind, tag, head_words) = match offset {
-            0 if footprint(body.len()) <= len => (kind, tag, 1),
-            0 => (Kind::BEGIN, tag, 2),
-            _ => (Kind::PART, offset as u32, 1),
-        };
-        let body = &body[offset..body.len().min(offset + len - 8 * head_words)];
-        let header = Header::new(kind, tag, 8 * head_words - HEADER_LEN + body.len());
-        let head = [header.0, description].map(u64::to_le_bytes);
-        Self {
-            head,
-            head_words,
-            body,
-        }
-    }
-
-    /// Its bytes on the wire: the head, the body and the padding.
-    #[inline]
-    pub fn pieces(&self) -> [&[u8]; 3] {
-        let padding = &[0; 8][..self.body.len().wrapping_neg() % 8];
-        [
-            self.head[..self.head_words].as_flattened(),
-            self.body,
-            padding,
-        ]
-    }
-
-    /// How many bytes those are.
-    #[inline]
-    pub fn footprint(&self) -> usize {
-        8 * self.head_words + self.body.len().next_multiple_of(8)
-    }
+pub enum Head<'a> {
+    /// These bytes, which all go in the first part.
+    Bytes(&'a [u8]),
+    /// This many, which have gone.
+    Sent(usize),
 }
 
 /// Writes as much of `record` as `frame` holds, from byte `*sent` of its body on, and moves
 /// `*sent` along. Returns the bytes written and whether the record is now complete.
 pub fn write(frame: &mut [u8], record: Record<'_>, sent: &mut usize) -> (usize, bool) {
-    let Record { kind, tag, body } = record;
-    if *sent == 0 && footprint(body.len()) <= frame.len().min(BODY_LEN_MAX) {
-        return (record::write(frame, kind, tag, body, &[]), true);
+    write_after(frame, Head::Bytes(&[]), record, sent)
+}
+
+/// The same, for a record whose body follows `head`.
+pub fn write_after(
+    frame: &mut [u8],
+    head: Head<'_>,
+    Record { kind, tag, body }: Record<'_>,
+    sent: &mut usize,
+) -> (usize, bool) {
+    let (head, head_len) = match head {
+        Head::Bytes(head) => (head, head.len()),
+        Head::Sent(len) => (&[][..], len),
+    };
+    let (len, room) = (head_len + body.len(), frame.len().min(BODY_LEN_MAX) & !7);
+    if *sent == 0 && footprint(len) <= room {
+        return (record::write(frame, kind, tag, head, body), true);
     }
     // The first part holds at least a request's id, so that even a refused one can be answered.
-    if frame.len() < 3 * HEADER_LEN {
+    if room < 3 * HEADER_LEN + head.len() {
         return (0, false);
     }
-    let (part, mut len) = (Part::at(record, *sent, frame.len()), 0);
-    for piece in part.pieces() {
-        frame[len..][..piece.len()].copy_from_slice(piece);
-        len += piece.len();
+    let description = (len as u64 | u64::from(kind.0) << 32).to_le_bytes();
+    let (kind, tag, lead) = match *sent {
+        0 => (Kind::BEGIN, tag, [&description[..], head]),
+        _ => (Kind::PART, (head_len + *sent) as u32, [&[][..]; 2]),
+    };
+    let lead_len = lead[0].len() + lead[1].len();
+    let part = &body[*sent..body.len().min(*sent + room - HEADER_LEN - lead_len)];
+    let space = record::start(frame, kind, tag, lead_len + part.len());
+    space[..lead[0].len()].copy_from_slice(lead[0]);
+    space[lead[0].len()..lead_len].copy_from_slice(lead[1]);
+    space[lead_len..].copy_from_slice(part);
+    *sent += part.len();
+    (footprint(lead_len + part.len()), *sent == body.len())
+}
+
+/// What a [`Kind::BEGIN`] says.
+#[derive(Debug, Clone, Copy)]
+pub struct Start<'a> {
+    /// The whole record, with only its first bytes.
+    pub record: Record<'a>,
+    /// The length of its body.
+    pub len: usize,
+}
+
+impl<'a> Start<'a> {
+    /// Reads one.
+    pub fn parse(Record { tag, body, .. }: Record<'a>) -> Result<Self, Malformed> {
+        let (description, body) = record::split_number(body)?;
+        let (kind, len) = (Kind((description >> 32) as u8), description as u32 as usize);
+        let record = Record { kind, tag, body };
+        Ok(Self { record, len })
     }
-    *sent += part.body.len();
-    (len, *sent == body.len())
 }
 
 /// What [`Assembler::take`] made of a record.
@@ -127,21 +126,13 @@ impl Assembler {
     fn take_part<'a>(&'a mut self, record: Record<'a>) -> Result<Assembled<'a>, Malformed> {
         let mut part = record.body;
         if record.kind == Kind::BEGIN {
-            let description;
-            (description, part) = record::split_number(part)?;
-            let (kind, len) = (Kind((description >> 32) as u8), description as u32 as usize);
+            let Start { record: start, len } = Start::parse(record)?;
             self.body.clear();
-            self.open = (len <= self.len_max).then_some((kind, record.tag, len));
+            self.open = (len <= self.len_max).then_some((start.kind, start.tag, len));
             if self.open.is_none() {
-                return Ok(Assembled::TooLarge(
-                    Record {
-                        kind,
-                        tag: record.tag,
-                        body: part,
-                    },
-                    len,
-                ));
+                return Ok(Assembled::TooLarge(start, len));
             }
+            part = start.body;
         } else if record.tag as usize != self.body.len() {
             // A part was lost. The next position record counts the message.
             self.abandon();

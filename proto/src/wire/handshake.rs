@@ -13,7 +13,7 @@ use super::session::{Mirror, SessionInfo};
 use super::topic::{NAME_LEN_MAX, PATTERNS_MAX};
 
 /// The version of the records and handshake messages. Peers that differ refuse each other.
-pub const VERSION: u16 = 2;
+pub const VERSION: u16 = 3;
 
 /// The most bytes of its own that an application may show to an accept hook.
 pub const PRIVATE_DATA_MAX: usize = 1024;

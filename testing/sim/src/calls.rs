@@ -63,10 +63,9 @@ impl Link {
     fn send(&mut self, kind: Kind, head: [u64; 2], len: usize) -> bool {
         let has_room = self.log.make_room(16 + len, || self.cursor.at().position);
         if has_room {
-            self.log.reserve(16 + len).unwrap();
-            self.log.append(kind, 0, 16 + len, |body| {
-                body[..16].copy_from_slice(head.map(u64::to_le_bytes).as_flattened());
-            });
+            let mut body = vec![0; 16 + len];
+            body[..16].copy_from_slice(head.map(u64::to_le_bytes).as_flattened());
+            self.log.append_copy(kind, 0, &body);
         }
         has_room
     }
@@ -191,6 +190,7 @@ impl World {
         let requests = link
             .cursor
             .unsent(&link.log)
+            .map(|(record, _)| record)
             .filter(|it| it.kind == Kind::REQUEST);
         let unsent = Vec::from_iter(requests.map(|it| split_number(it.body).unwrap().0));
         let on_it = self.pending.iter().filter(|(_, it)| it.link == Some(key));

@@ -101,7 +101,7 @@ impl TrafficSource {
             let topic = Topic::new(&Script::topic(topic), 0);
             let (id, _) = self.topics.bind(topic, 0, 0).expect("few topics");
             self.log
-                .append(Kind::MESSAGE, id, len, |body| body.fill(index as u8));
+                .append_copy(Kind::MESSAGE, id, &vec![index as u8; len]);
             self.published += 1;
         }
         if self.published == self.script.count {

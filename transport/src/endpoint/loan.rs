@@ -5,6 +5,8 @@ use std::time::SystemTime;
 
 use verbus_mempool::ring::{Claim, FastClaim};
 use verbus_mempool::user::Span;
+use verbus_proto::stream::log::INLINE_LEN_MAX;
+use verbus_proto::wire::bulk::HEAD_MAX;
 use verbus_proto::wire::record::Kind;
 use verbus_proto::wire::topic::STAMP_LEN;
 
@@ -65,6 +67,10 @@ impl Drop for Returning<'_> {
     }
 }
 
+fn stamp_now() -> u64 {
+    nanos(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
+}
+
 impl Stream {
     /// Lends the space for a message.
     #[inline(always)]
@@ -117,7 +123,23 @@ impl Stream {
     /// Sends a message of `header` and then `body`, without copying that if the fabric can.
     pub fn send_from(&self, topic: u32, header: &[u8], body: &Span) -> Result<(), SendError> {
         SendError::check_header(header)?;
-        let mut loan = self.loan(topic, header.len() + body.len())?;
+        let (options, len) = (&self.listed.node.address.options, header.len() + body.len());
+        SendError::check_len(len, options.max_message)?;
+        if len > INLINE_LEN_MAX
+            && let StreamSender::Net(sender) = &mut *self.sender()?
+        {
+            let (mut head, start) = ([0; HEAD_MAX], STAMP_LEN * usize::from(options.stamp));
+            if options.stamp {
+                head[..start].copy_from_slice(&stamp_now().to_le_bytes());
+            }
+            head[start..][..header.len()].copy_from_slice(header);
+            if !sender.send_from(topic, &head[..start + header.len()], body) {
+                return Err(self.refuse(start + len));
+            }
+            self.listed.row.count_sent(len);
+            return Ok(());
+        }
+        let mut loan = self.loan(topic, len)?;
         let (first, rest) = loan.bytes_mut().split_at_mut(header.len());
         first.copy_from_slice(header);
         rest.copy_from_slice(body.bytes());
@@ -128,8 +150,7 @@ impl Stream {
 
     #[inline(never)]
     fn commit_stamped(&self, mut space: Reserved<'_>, topic: u32, stamp: Option<u64>, len: usize) {
-        let stamp =
-            stamp.unwrap_or_else(|| nanos(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()));
+        let stamp = stamp.unwrap_or_else(stamp_now);
         space.bytes_mut(STAMP_LEN + len)[..STAMP_LEN].copy_from_slice(&stamp.to_le_bytes());
         self.commit(space, topic, len, STAMP_LEN);
     }

@@ -16,6 +16,7 @@ use crate::session::{LingerSet, NetPipe, NetReceiver, NetSender};
 use crate::shm::{ShmPipe, ShmReceiver, ShmSender};
 use crate::state::lane::head_len;
 use crate::state::node::NodeState;
+use crate::state::receives::Receives;
 use crate::stats::Row;
 
 /// The halves are apart so that a handler can send while it reads.
@@ -168,7 +169,7 @@ impl PipeSender {
     }
 
     /// Lets go of the connection without delivering any more, and shows the records that never left.
-    pub fn abort(self, unsent: impl FnMut(Record<'_>)) {
+    pub fn abort(self, unsent: impl FnMut(Record<'_>, Option<&Span>)) {
         if let Self::Net(sender) = self {
             sender.abort(unsent);
         }
@@ -278,6 +279,13 @@ impl PipeReceiver {
             },
         };
         RpcMessage::parse(record).map(Received::RpcMessage)
+    }
+
+    /// Lets large payloads go straight into this memory.
+    pub fn receive_into(&self, receives: &Arc<Receives>) {
+        if let Self::Net(receiver) = self {
+            receiver.receive_into(receives);
+        }
     }
 
     /// Gives the peer back the room of what has been read.

@@ -27,7 +27,6 @@ impl Frames {
         let mut network = reactor.network();
         let held = &network.connections[connection];
         let (link, has_link) = (held.link, held.has_link);
-        let capacity = held.backlog.capacity() * usize::from(has_link);
         if has_link {
             network.fabrics[link.fabric].fabric.admit(link.id, true);
         }
@@ -35,7 +34,7 @@ impl Frames {
             reactor: Rc::clone(reactor),
             connection,
             frame: None,
-            backlog: Backlog::with_capacity(capacity),
+            backlog: Backlog::default(),
         }
     }
 
@@ -101,8 +100,12 @@ impl Frames {
         if let Some(frame) = self.frame.take() {
             network.release(self.connection, frame);
         }
+        if self.backlog.has_space() {
+            network.free_backlog(&mut self.backlog);
+        }
         let connection = &mut network.connections[self.connection];
         connection.backlog.unread_since = None;
+        connection.is_reading = !connection.backlog.is_empty() || !connection.inbox.is_empty();
         if !connection.backlog.is_empty() {
             self.backlog.refill(&mut connection.backlog);
             return Ok(true);
@@ -123,7 +126,13 @@ impl Frames {
     #[inline]
     pub fn pause(&mut self) {
         if let Some(frame) = self.frame.take_if(|frame| frame.range.is_empty()) {
-            self.reactor.network().release(self.connection, frame);
+            let mut network = self.reactor.network();
+            network.connections[self.connection].is_reading = false;
+            network.release(self.connection, frame);
+        } else if self.backlog.has_space() && self.backlog.is_empty() {
+            let mut network = self.reactor.network();
+            network.connections[self.connection].is_reading = false;
+            network.free_backlog(&mut self.backlog);
         }
     }
 

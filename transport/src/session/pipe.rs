@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use verbus_mempool::user::Span;
 use verbus_proto::memory::OutOfMemory;
 use verbus_proto::offset::Sample;
 use verbus_proto::wire::fragment::Assembled;
@@ -17,15 +18,16 @@ use super::reassembly::{Budget, Reassembly};
 use super::remote::NetDriver;
 use crate::access::Driver;
 use crate::config::Address;
-use crate::error::{Error, Result, protocol};
+use crate::error::{Error, Result};
 use crate::events::{Peer, Role};
 use crate::link::ServiceId;
 use crate::runtime::steady::Epoch;
 use crate::session::network::dial::Accepted;
 use crate::session::network::linger::LingerSet;
 use crate::session::reactor::Reactor;
-use crate::state::lane::{LaneInfo, body_len_max};
+use crate::state::lane::LaneInfo;
 use crate::state::node::{EndpointCounters, NodeState};
+use crate::state::receives::Receives;
 use crate::stats::Row;
 
 /// Keeps a connection until both halves of its pipe are gone.
@@ -69,9 +71,11 @@ impl NetSender {
         tag: u32,
         head: [u64; N],
         header: &[u8],
-        body: &verbus_mempool::user::Span,
+        body: &Span,
     ) -> bool {
-        self.send(kind, tag, head, &[header, body.bytes()].concat())
+        let (mut network, record) = (self.0.reactor.network(), (self.0.connection, kind, tag));
+        network.send_from(record, head, header, body)
+            || (network.turn() > 0 && network.send_from(record, head, header, body))
     }
 
     pub fn has_room(&self, len: usize) -> bool {
@@ -79,8 +83,7 @@ impl NetSender {
     }
 
     pub fn check_memory(&self, len: usize) -> Result<(), OutOfMemory> {
-        let reserved = self.0.reactor.network().reserve(self.0.connection, len);
-        reserved.map(drop)
+        (self.0.reactor.network()).check_memory(self.0.connection, len)
     }
 
     pub fn driver(&self) -> Rc<dyn Driver> {
@@ -96,7 +99,7 @@ impl NetSender {
         (self.0.reactor.network()).linger(self.0.connection, node, linger_set);
     }
 
-    pub fn abort(self, unsent: impl FnMut(Record<'_>)) {
+    pub fn abort(self, mut unsent: impl FnMut(Record<'_>, Option<&Span>)) {
         self.0.linger.set(Duration::ZERO);
         // Taken out first, or the progress thread could still send some of them.
         let outbox = self.0.reactor.network().connections[self.0.connection]
@@ -105,7 +108,7 @@ impl NetSender {
         outbox
             .iter()
             .flat_map(|outbox| outbox.unsent())
-            .for_each(unsent);
+            .for_each(|(record, body)| unsent(record, body));
     }
 
     #[inline]
@@ -128,10 +131,13 @@ impl NetReceiver {
     /// What the next record comes to, if there is one.
     #[inline(always)]
     pub fn next(&mut self) -> Result<Option<Assembled<'_>>> {
-        let Some(record) = self.frames.next()? else {
-            return Ok(None);
-        };
-        self.assembler.take(record).map(Some).map_err(protocol)
+        self.assembler.next(&mut self.frames, |_| false)
+    }
+
+    /// Lets large payloads go straight into this memory.
+    pub fn receive_into(&self, receives: &Arc<Receives>) {
+        let mut network = self.frames.reactor.network();
+        network.connections[self.frames.connection].receives = Some(Arc::clone(receives));
     }
 
     #[inline(always)]
@@ -142,12 +148,12 @@ impl NetReceiver {
 
     #[inline]
     pub fn is_ready(&self) -> bool {
-        self.frames.is_ready()
+        self.assembler.is_ready(&self.frames)
     }
 
     #[inline]
     pub fn has_records(&self) -> bool {
-        self.frames.has_bytes()
+        self.frames.has_bytes() && !self.assembler.is_awaiting()
     }
 }
 
@@ -171,7 +177,7 @@ fn pipe(
     node: &NodeState,
     connection: usize,
     role: Role,
-    budget: Rc<Budget>,
+    budget: Option<Rc<Budget>>,
 ) -> NetPipe {
     let peer = reactor.network().connections[connection].peer(role, None);
     let options = &node.address.options;
@@ -181,10 +187,8 @@ fn pipe(
         linger: options.linger.into(),
         driver: OnceCell::new(),
     });
-    let (frames, assembler) = (
-        Frames::new(reactor, connection),
-        Reassembly::new(body_len_max(options), budget),
-    );
+    let frames = Frames::new(reactor, connection);
+    let assembler = Reassembly::new(&frames, budget);
     let sender = NetSender(Rc::clone(&shared));
     NetPipe {
         row: frames.row(),
@@ -293,7 +297,7 @@ impl NetClient {
                     },
                 };
                 // A client has only one reply under way on each lane.
-                let budget = Budget::new(usize::MAX);
+                let budget = None;
                 Some(Ok((
                     info,
                     pipe(&self.reactor, &self.node, connection, Role::Server, budget),
@@ -364,6 +368,11 @@ impl NetServer {
         !service.arrivals.is_empty() || !service.ready.is_empty()
     }
 
+    /// Lets the large requests of clients that it has yet to take go straight into this memory.
+    pub fn receive_into(&self, receives: &Arc<Receives>) {
+        self.reactor.network().services[self.service].receives = Some(Arc::clone(receives));
+    }
+
     /// Drives the network, appends the clients that have got input, and returns whether there
     /// are new ones. A server that `has_records` to read drives it only now and then.
     #[inline]
@@ -384,7 +393,7 @@ impl NetServer {
         let connection = self.reactor.network().services[self.service]
             .arrivals
             .pop_front()?;
-        let budget = Rc::clone(&self.budget);
+        let budget = Some(Rc::clone(&self.budget));
         Some((
             connection,
             pipe(&self.reactor, &self.node, connection, Role::Client, budget),

@@ -5,19 +5,23 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use verbus_mempool::large::Lease;
+use verbus_mempool::user::Span;
 use verbus_proto::memory::OutOfMemory;
 use verbus_proto::stream::DROPPER_LINGER;
-use verbus_proto::stream::log::{INLINE_LEN_MAX, Storage};
+use verbus_proto::stream::log::INLINE_LEN_MAX;
 use verbus_proto::wire::record::Kind;
 use verbus_proto::wire::topic::Topic;
 
 use super::network::Network;
+use super::network::pump::Body;
 use crate::config::{Address, Scheme, Wait};
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{Peer, Role};
 use crate::session::reactor::{Reactor, When};
 use crate::state::downstream::Downstreams;
 use crate::state::publication::SharedPublication;
+use crate::state::receives::count_copy;
 
 /// The most subscribers that the error of a close names.
 const NAMED_MAX: usize = 8;
@@ -37,7 +41,7 @@ pub(crate) struct NetPublisher {
     /// A loan is filled here and then appended, as the progress thread may be reading the log
     /// meanwhile.
     small_loan: Box<[u8]>,
-    large_loan: Option<Storage>,
+    large_loan: Option<Lease>,
     downstreams: Downstreams,
 }
 
@@ -120,13 +124,57 @@ impl NetPublisher {
         } else if !self.make_room(network, bytes.len()) {
             return Ok(false);
         }
+        if bytes.len() > INLINE_LEN_MAX {
+            let mut copy = self.lease(network, topic, bytes.len(), bytes.len())?;
+            copy.copy_from_slice(bytes);
+            count_copy(&network.streams[self.key].publication.row, bytes.len());
+            self.append_large(network, topic, &[], copy.into_span());
+            return Ok(true);
+        }
         let log = &mut network.streams[self.key].log;
-        log.reserve(bytes.len())?;
         log.append(Kind::MESSAGE, topic, bytes.len(), |body| {
             body.copy_from_slice(bytes)
         });
         self.appended(network, bytes.len());
         Ok(true)
+    }
+
+    /// Sends a large message of `head` and then `body` as it lies, or returns false for want of room.
+    pub fn send_from(&mut self, topic: u32, head: &[u8], body: &Span) -> bool {
+        let network = &mut *self.reactor.network();
+        let has_room = self.make_room(network, head.len() + body.len());
+        if has_room {
+            self.append_large(network, topic, head, body.clone());
+        }
+        has_room
+    }
+
+    /// A buffer for a message of `len` bytes, of which the first `written` are sure to be.
+    fn lease(
+        &self,
+        network: &Network,
+        topic: u32,
+        len: usize,
+        written: usize,
+    ) -> Result<Lease, OutOfMemory> {
+        let stream = &network.streams[self.key];
+        let limit = stream.node.address.options.pool_len();
+        (network.pool).take(len, written, stream.recipients(topic), limit)
+    }
+
+    #[inline(never)]
+    fn append_large(&self, network: &mut Network, topic: u32, head: &[u8], body: Span) {
+        let (stream, len) = (&mut network.streams[self.key], head.len() + body.len());
+        let body = Body::of(body);
+        stream.has_regions |= body.is_borrowed;
+        stream.log.append_large(Kind::MESSAGE, topic, head, body);
+        // No sooner may it be released.
+        let grace_ends = stream.publication.grace_until();
+        grace_ends
+            .into_iter()
+            .for_each(|due| network.set_timer(due));
+        network.expect_idle();
+        self.appended(network, len);
     }
 
     pub fn send_gap(&mut self, count: u64) -> bool {
@@ -147,28 +195,20 @@ impl NetPublisher {
         if !self.make_room(network, len) {
             return Ok(false);
         }
-        let log = &mut network.streams[self.key].log;
-        if let Some(abandoned) = self.large_loan.take() {
-            log.recycle(abandoned);
-        }
-        log.reserve(len)?;
-        self.large_loan = (len > INLINE_LEN_MAX).then(|| log.storage(topic, len));
-        if let Some(small) = self.small_loan.get_mut(..len) {
-            small.fill(0);
+        self.large_loan = None;
+        match self.small_loan.get_mut(..len) {
+            Some(small) => small.fill(0),
+            None => self.large_loan = Some(self.lease(network, topic, len, 0)?),
         }
         Ok(true)
     }
 
     pub fn loan(&self, len: usize) -> &[u8] {
-        self.large_loan
-            .as_ref()
-            .map_or_else(|| &self.small_loan[..len], Storage::body)
+        (self.large_loan.as_deref()).unwrap_or_else(|| &self.small_loan[..len])
     }
 
     pub fn loan_mut(&mut self, len: usize) -> &mut [u8] {
-        self.large_loan
-            .as_mut()
-            .map_or_else(|| &mut self.small_loan[..len], Storage::body_mut)
+        (self.large_loan.as_deref_mut()).unwrap_or_else(|| &mut self.small_loan[..len])
     }
 
     pub fn send_loan(&mut self, topic: u32, len: usize) {
@@ -185,13 +225,13 @@ impl NetPublisher {
         if small.is_some_and(|bytes| self.send_fast(network, topic, bytes)) {
             return;
         }
-        let log = &mut network.streams[self.key].log;
-        match self.large_loan.take() {
-            Some(storage) => log.append_large(Kind::MESSAGE, topic, storage),
-            None => log.append(Kind::MESSAGE, topic, len, |body| {
-                body.copy_from_slice(&self.small_loan[..len])
-            }),
+        if let Some(large) = self.large_loan.take() {
+            return self.append_large(network, topic, &[], large.into_span());
         }
+        let log = &mut network.streams[self.key].log;
+        log.append(Kind::MESSAGE, topic, len, |body| {
+            body.copy_from_slice(&self.small_loan[..len])
+        });
         self.appended(network, len);
     }
 

@@ -1,12 +1,22 @@
-//! Putting long requests and replies together, within the memory that a server has for it.
+//! A connection's records, whole: long ones are put together from parts, or taken once their
+//! offered bodies have landed. Either way they are in the pool or in the application's own memory.
 
 use std::cell::Cell;
 use std::rc::Rc;
+use std::sync::Arc;
 
-use verbus_proto::wire::fragment::{Assembled, Assembler};
-use verbus_proto::wire::record::{self, Kind, Malformed, Record};
+use verbus_mempool::large::NOBODY;
+use verbus_proto::wire::bulk::HEAD_MAX;
+use verbus_proto::wire::fragment::{Assembled, Start};
+use verbus_proto::wire::record::{Kind, Malformed, Record};
 
+use super::frames::Frames;
+use super::network::bulk::Landing;
+use super::reactor::Reactor;
+use crate::error::{Result, protocol};
 use crate::state::lane::head_len;
+use crate::state::receives::{Receives, count_copy};
+use crate::stats::Counter;
 
 /// The bytes that the clients of one server may hold between them.
 pub(super) struct Budget {
@@ -19,93 +29,293 @@ impl Budget {
         let used = Cell::new(0);
         Rc::new(Self { limit, used })
     }
-
-    fn refund(&self, charged: &mut usize) {
-        self.used.set(self.used.get() - std::mem::take(charged));
-    }
 }
 
-/// One connection's assembler. A record is charged whole as it begins, so one that has begun can
-/// always be finished.
+/// A long record. It is charged whole as it begins, so one that has begun can always be finished.
+#[repr(C, align(8))]
+struct Long {
+    /// What is not in posted memory, or all that is kept of one that was discarded. First, since a
+    /// payload is aligned.
+    head: [u8; HEAD_MAX],
+    kind: Kind,
+    tag: u32,
+    len: usize,
+    /// How many bytes of its body have come.
+    filled: usize,
+    head_len: usize,
+    landing: Option<Landing>,
+    /// Whether a position has come since its start, after which the rest may never.
+    may_be_cut: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Idle,
+    Joining,
+    /// The last record was an offer's.
+    Awaiting,
+    /// A long record has been handed over.
+    Spent,
+}
+
+/// Makes long records whole for one connection.
 pub(super) struct Reassembly {
-    assembler: Assembler,
-    len_max: usize,
-    budget: Rc<Budget>,
-    /// What the assembler's buffer holds, or has been promised.
+    phase: Phase,
+    /// Boxed, so that a poll strides over little.
+    long: Box<Long>,
+    reactor: Rc<Reactor>,
+    connection: usize,
+    budget: Option<Rc<Budget>>,
     charged: usize,
-    /// It has just finished with a record.
-    is_spent: bool,
+    /// Set while it has filled one of these, and that may not have been delivered.
+    filled: Option<Arc<Receives>>,
 }
 
 impl Reassembly {
-    pub fn new(len_max: usize, budget: Rc<Budget>) -> Self {
+    pub fn new(frames: &Frames, budget: Option<Rc<Budget>>) -> Self {
         Self {
-            assembler: Assembler::new(len_max),
-            len_max,
+            phase: Phase::Idle,
+            long: Box::new(Long {
+                kind: Kind::PAD,
+                tag: 0,
+                len: 0,
+                filled: 0,
+                head: [0; HEAD_MAX],
+                head_len: 0,
+                landing: None,
+                may_be_cut: false,
+            }),
+            reactor: Rc::clone(&frames.reactor),
+            connection: frames.connection,
             budget,
             charged: 0,
-            is_spent: false,
+            filled: None,
         }
     }
 
-    /// Takes the next record. One that the budget cannot hold is `TooLarge` too.
+    /// Whether the frames' next records can be taken as they are.
+    #[inline(always)]
+    pub fn is_idle(&self) -> bool {
+        self.phase == Phase::Idle
+    }
+
+    /// Whether nothing can be read until a body has landed.
     #[inline]
-    pub fn take<'a>(&'a mut self, record: Record<'a>) -> Result<Assembled<'a>, Malformed> {
-        match record.kind {
-            Kind::BEGIN | Kind::PART => self.take_part(record),
-            _ => Ok(Assembled::Whole(record)),
+    pub fn is_awaiting(&self) -> bool {
+        self.phase == Phase::Awaiting
+    }
+
+    #[inline]
+    pub fn is_ready(&self, frames: &Frames) -> bool {
+        match self.is_awaiting() {
+            true => self.reactor.network().connections[self.connection].has_offer_ready(),
+            false => frames.is_ready(),
         }
     }
 
-    fn take_part<'a>(&'a mut self, record: Record<'a>) -> Result<Assembled<'a>, Malformed> {
-        if record.kind == Kind::BEGIN {
-            let (description, body) = record::split_number(record.body)?;
-            let (kind, len) = (Kind((description >> 32) as u8), description as u32 as usize);
-            // Limits count a payload, without the head before it.
-            if len <= self.len_max && !self.charge(len.saturating_sub(head_len(kind))) {
-                self.release();
-                let tag = record.tag;
-                return Ok(Assembled::TooLarge(Record { kind, tag, body }, len));
+    /// What the next record comes to, if there is one. One that the budget cannot hold is `TooLarge`
+    /// too. `is_plain` says whether a topic's messages have nothing before their payload.
+    #[inline(always)]
+    pub fn next<'a>(
+        &'a mut self,
+        frames: &'a mut Frames,
+        is_plain: impl FnOnce(u32) -> bool,
+    ) -> Result<Option<Assembled<'a>>> {
+        if self.is_awaiting() {
+            frames.pause();
+            return self.take_offered();
+        }
+        self.pause();
+        let Some(record) = frames.next()? else {
+            return Ok(None);
+        };
+        if self.is_idle() && !matches!(record.kind, Kind::BEGIN | Kind::PART | Kind::BULK) {
+            return Ok(Some(Assembled::Whole(record)));
+        }
+        let is_plain = record.kind == Kind::BEGIN && is_plain(record.tag);
+        self.take(record, is_plain).map(Some).map_err(protocol)
+    }
+
+    /// Gives back the memory of a record that has been read.
+    #[inline(always)]
+    pub fn pause(&mut self) {
+        if self.phase == Phase::Spent {
+            self.reset();
+        }
+    }
+
+    #[inline(never)]
+    fn reset(&mut self) {
+        self.phase = Phase::Idle;
+        if let Some(budget) = &self.budget {
+            (budget.used).set(budget.used.get() - std::mem::take(&mut self.charged));
+        }
+        self.filled.take().inspect(|receives| receives.settle());
+        if let Some(Landing::Posted(receive)) = self.long.landing.take() {
+            if let Some(all) = self.receives() {
+                all.give_back(receive);
             }
         }
-        let assembled = self.assembler.take(record)?;
-        if matches!(assembled, Assembled::OutOfMemory(..)) {
-            self.budget.refund(&mut self.charged);
-        }
-        self.is_spent = !matches!(assembled, Assembled::Incomplete);
-        Ok(assembled)
     }
 
-    fn charge(&mut self, len: usize) -> bool {
-        let more = len.saturating_sub(self.charged);
-        let fits = more <= self.budget.limit - self.budget.used.get();
+    fn receives(&self) -> Option<Arc<Receives>> {
+        let network = self.reactor.network();
+        network.connections.get(self.connection)?.receives.clone()
+    }
+
+    /// Limits count a payload, without the head before it.
+    fn charge(&mut self, kind: Kind, len: usize) -> bool {
+        let Some(budget) = &self.budget else {
+            return true;
+        };
+        let len = len.saturating_sub(head_len(kind));
+        let fits = len <= budget.limit - budget.used.get();
         if fits {
-            self.charged += more;
-            self.budget.used.set(self.budget.used.get() + more);
+            self.charged += len;
+            budget.used.set(budget.used.get() + len);
         }
         fits
     }
 
-    /// Keeps the buffer for the next record only while half of the budget is free.
-    #[inline]
-    pub fn pause(&mut self) {
-        if self.is_spent {
-            self.is_spent = false;
-            if self.budget.used.get() > self.budget.limit / 2 {
-                self.release();
+    #[inline(never)]
+    fn take<'a>(
+        &'a mut self,
+        record: Record<'a>,
+        is_plain: bool,
+    ) -> Result<Assembled<'a>, Malformed> {
+        match record.kind {
+            Kind::BEGIN => {
+                self.reset();
+                self.begin(Start::parse(record)?, is_plain)
+            }
+            Kind::PART if !self.is_idle() && record.tag as usize == self.long.filled => {
+                self.append(record.body)
+            }
+            Kind::PART => Ok(Assembled::Incomplete),
+            Kind::POSITION => {
+                self.long.may_be_cut = true;
+                Ok(Assembled::Whole(record))
+            }
+            Kind::END if !self.long.may_be_cut => {
+                Err(Malformed("its end in the middle of a message"))
+            }
+            Kind::BULK => {
+                self.reset();
+                self.phase = Phase::Awaiting;
+                Ok(Assembled::Incomplete)
+            }
+            _ => {
+                self.reset();
+                Ok(Assembled::Whole(record))
             }
         }
     }
 
-    #[cold]
-    fn release(&mut self) {
-        self.assembler = Assembler::new(self.len_max);
-        self.budget.refund(&mut self.charged);
+    fn begin<'a>(
+        &'a mut self,
+        Start { record, len }: Start<'a>,
+        is_plain: bool,
+    ) -> Result<Assembled<'a>, Malformed> {
+        let limits = self.reactor.network().connections[self.connection].limits;
+        if len > limits.len_max || !self.charge(record.kind, len) {
+            return Ok(Assembled::TooLarge(record, len));
+        }
+        let prefix = match record.kind {
+            Kind::MESSAGE => is_plain.then_some(0),
+            Kind::REQUEST | Kind::REPLY => Some(head_len(record.kind)),
+            _ => None,
+        };
+        let posted = prefix.zip(self.receives()).and_then(|(prefix, receives)| {
+            let receive = receives.claim(len.checked_sub(prefix)?, usize::MAX)?;
+            Some((prefix + receive.header_len, Landing::Posted(receive)))
+        });
+        let pooled = || self.reactor.pool.take(len, len, NOBODY, limits.pool).ok();
+        let Some((head_len, landing)) = posted.or_else(|| Some((0, Landing::Pool(pooled()?))))
+        else {
+            self.reset();
+            return Ok(Assembled::OutOfMemory(record, len));
+        };
+        let long = &mut *self.long;
+        (long.kind, long.tag, long.len, long.filled) = (record.kind, record.tag, len, 0);
+        (long.head_len, long.landing, long.may_be_cut) = (head_len, Some(landing), false);
+        self.phase = Phase::Joining;
+        self.append(record.body)
+    }
+
+    fn append(&mut self, part: &[u8]) -> Result<Assembled<'_>, Malformed> {
+        let long = &mut *self.long;
+        let at = long.filled;
+        if part.len() > long.len - at {
+            return Err(Malformed("more parts than it announced"));
+        }
+        match &mut long.landing {
+            Some(Landing::Pool(buffer)) => buffer[at..][..part.len()].copy_from_slice(part),
+            Some(Landing::Posted(receive)) => {
+                let (head, rest) = part.split_at(part.len().min(long.head_len.saturating_sub(at)));
+                long.head[at.min(long.head_len)..][..head.len()].copy_from_slice(head);
+                (receive.span).write((at + head.len()).saturating_sub(long.head_len), rest);
+            }
+            _ => {}
+        }
+        long.filled += part.len();
+        if long.filled < long.len {
+            return Ok(Assembled::Incomplete);
+        }
+        count_copy(
+            &self.reactor.network().connections[self.connection].row,
+            long.len,
+        );
+        Ok(self.finish())
+    }
+
+    #[inline(never)]
+    fn take_offered(&mut self) -> Result<Option<Assembled<'_>>> {
+        let (reactor, key) = (Rc::clone(&self.reactor), self.connection);
+        let reached = (reactor.network()).reach_offer(key, |kind, len| self.charge(kind, len))?;
+        let Some(mut offered) = reached else {
+            return Ok(None);
+        };
+        let (landing, long) = (offered.landing.take(), &mut *self.long);
+        let (offer, (start, len)) = (offered.offer(), offered.offer().start());
+        long.head[..start.body.len()].copy_from_slice(start.body);
+        long.head_len = match &landing {
+            Some(Landing::Posted(receive)) => offer.prefix + receive.header_len,
+            _ => start.body.len(),
+        };
+        (long.kind, long.tag, long.len, long.landing) = (start.kind, start.tag, len, landing);
+        Ok(Some(self.finish()))
+    }
+
+    /// Hands over the long record, which has all come.
+    fn finish(&mut self) -> Assembled<'_> {
+        self.phase = Phase::Spent;
+        let is_posted = |landing: &mut Landing| matches!(landing, Landing::Posted(_));
+        if let Some(Landing::Posted(receive)) = self.long.landing.take_if(is_posted) {
+            let (long, placed) = (&self.long, self.long.len - self.long.head_len);
+            let network = self.reactor.network();
+            let connection = &network.connections[self.connection];
+            connection.row.add(Counter::BytesReceived, placed as u64);
+            self.filled = connection.receives.clone();
+            if let Some(all) = &self.filled {
+                all.fill(receive, placed, &long.head[..long.head_len]);
+            }
+        }
+        let Long { kind, tag, len, .. } = *self.long;
+        let body = match &self.long.landing {
+            Some(Landing::Pool(buffer)) => &buffer[..],
+            _ => &self.long.head[..self.long.head_len],
+        };
+        let record = Record { kind, tag, body };
+        match self.long.landing {
+            Some(Landing::Discarded { is_too_large: true }) => Assembled::TooLarge(record, len),
+            Some(Landing::Discarded { .. }) => Assembled::OutOfMemory(record, len),
+            _ => Assembled::Whole(record),
+        }
     }
 }
 
 impl Drop for Reassembly {
     fn drop(&mut self) {
-        self.release();
+        self.reset();
     }
 }

@@ -6,10 +6,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use verbus_proto::stream::decoder::{Bindings, Decoder, Delivery};
 use verbus_proto::stream::{Change, Counted, Origin, Read, Source};
+use verbus_proto::wire::fragment::Assembled;
 use verbus_proto::wire::record::{HEADER_LEN, Header, Malformed};
 use verbus_proto::wire::topic::Topic;
 
 use super::frames::Frames;
+use super::reassembly::Reassembly;
 use crate::config::Address;
 use crate::error::{Error, Result, protocol};
 use crate::link::{FAST_PATH_LEN, FastPath};
@@ -166,7 +168,7 @@ impl NetSubscriber {
         let subscription = &mut self.merged.subscription;
         self.fast_path_epoch = match (subscription.has_fast_path(), subscription.first()) {
             (true, Some((only, inbound, _)))
-                if only.fast_path.is_some() && inbound.can_take_fast() =>
+                if only.fast_path.is_some() && inbound.can_take_fast() && only.is_idle() =>
             {
                 only.frames.dry_during()
             }
@@ -282,6 +284,8 @@ impl Drop for NetSubscriber {
 /// A link from a publisher, as a source of the subscription.
 pub(crate) struct LinkSource {
     frames: Frames,
+    /// `None` in a group, where frames may be missing and the decoder joins the parts.
+    long: Option<Reassembly>,
     counters: SourceCounters,
     /// Kept at the first message that the application has not had.
     progress: Arc<AtomicU64>,
@@ -307,6 +311,7 @@ impl LinkSource {
         Self {
             counters: SourceCounters::new(node, frames.row()),
             fast_path: frames.fast_path(),
+            long: (!node.address.scheme.is_group()).then(|| Reassembly::new(&frames, None)),
             frames,
             progress,
             short: Short([0; FAST_PATH_LEN - HEADER_LEN]),
@@ -314,6 +319,12 @@ impl LinkSource {
             first: Some(first),
             cause: None,
         }
+    }
+
+    /// Whether it is not in the middle of a long message.
+    #[inline(always)]
+    fn is_idle(&self) -> bool {
+        self.long.as_ref().is_none_or(Reassembly::is_idle)
     }
 }
 
@@ -325,6 +336,9 @@ impl Source for LinkSource {
         limit: usize,
         mut deliver: impl FnMut(&Topic, u64, &[u8]) -> bool,
     ) -> (usize, bool) {
+        if !self.is_idle() {
+            return (0, false);
+        }
         let (mut count, mut len, mut is_dry) = (0, 0, false);
         let mut goes_on = true;
         while count < limit && goes_on {
@@ -357,12 +371,20 @@ impl Source for LinkSource {
     }
 
     #[inline]
-    fn read(&mut self, _: &mut Bindings) -> Read<'_> {
+    fn read(&mut self, bindings: &mut Bindings) -> Read<'_> {
         if let Some(first) = self.first.take() {
             return Read::Start { owed: first, first };
         }
-        match self.frames.next() {
-            Ok(Some(record)) => Read::Record(record),
+        let next = match &mut self.long {
+            Some(long) => long.next(&mut self.frames, |topic| bindings.wanted(topic).is_some()),
+            None => self.frames.next().map(|it| it.map(Assembled::Whole)),
+        };
+        match next {
+            Ok(Some(Assembled::Whole(record))) => Read::Record(record),
+            Ok(Some(Assembled::TooLarge(start, len) | Assembled::OutOfMemory(start, len))) => {
+                Read::TooLarge(start, len)
+            }
+            Ok(Some(Assembled::Incomplete)) => Read::Part,
             Ok(None) => Read::Empty,
             Err(cause) => {
                 self.cause = Some(cause);
@@ -378,6 +400,7 @@ impl Source for LinkSource {
 
     fn progress(&mut self, next: u64, has_ended: bool) {
         self.frames.pause();
+        self.long.iter_mut().for_each(Reassembly::pause);
         if self.first.is_none() {
             self.progress.store(next, Ordering::Relaxed);
         }
@@ -390,7 +413,9 @@ impl Source for LinkSource {
 
     #[inline]
     fn is_ready(&self) -> bool {
-        self.first.is_some() || self.frames.is_ready()
+        let is_ready = |long: &Reassembly| long.is_ready(&self.frames);
+        self.first.is_some()
+            || (self.long.as_ref()).map_or_else(|| self.frames.is_ready(), is_ready)
     }
 
     fn slot(&self) -> Option<usize> {
@@ -425,6 +450,7 @@ impl Source for LinkSource {
 impl Drop for LinkSource {
     fn drop(&mut self) {
         let is_leaving = self.cause.is_none();
+        self.long = None;
         self.frames.finish(self.cause.take());
         let mut network = self.frames.reactor.network();
         network.close_session(self.frames.connection, is_leaving);

@@ -106,6 +106,7 @@ impl<S: Source> Subscription<S> {
             }
             Read::Record(record) => decoder.take(record).map_err(Some),
             Read::TooLarge(start, len) => decoder.take_whole(start, len).map_err(Some),
+            Read::Part => Ok(None),
             Read::Empty => {
                 state.is_unread = false;
                 if !state.is_fast {

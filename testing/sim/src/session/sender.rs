@@ -156,8 +156,7 @@ impl Sender {
             .saved
             .bind((&mut self.log, &mut self.topics), topic, tail, connected);
         let id = id.expect("few topics");
-        let fill = |body: &mut [u8]| body.copy_from_slice(bytes);
-        self.log.append(Kind::MESSAGE, id, bytes.len(), fill);
+        self.log.append_copy(Kind::MESSAGE, id, bytes);
         self.topics.release(id, head + 1);
         true
     }

@@ -1,6 +1,7 @@
 //! A client's connection to one lane, and the probes that tell the lane's time and that it is alive.
 
 use std::cell::RefCell;
+use std::sync::Arc;
 
 use verbus_proto::offset::{ClockOffset, PERIOD_MIN, Sample};
 use verbus_proto::time::{NEVER, Nanos};
@@ -11,6 +12,7 @@ use crate::error::SendError;
 use crate::rpc::pipe::{Pipe, PipeReceiver, PipeSender};
 use crate::runtime::steady;
 use crate::state::lane::LaneInfo;
+use crate::state::receives::Receives;
 use crate::stats::Row;
 
 /// Under `?answer=`, a server is probed this many times within that bound.
@@ -40,7 +42,8 @@ pub(super) struct LaneConnection {
 }
 
 impl LaneConnection {
-    pub fn new(server: usize, info: LaneInfo, pipe: Pipe) -> Self {
+    pub fn new(receives: &Arc<Receives>, server: usize, info: LaneInfo, pipe: Pipe) -> Self {
+        pipe.receiver.receive_into(receives);
         // On one host only a time namespace makes clocks differ, and nothing makes them drift.
         let is_ours = matches!(pipe.sender, PipeSender::Shm(_)) && info.clock.fits_our_clock();
         Self {

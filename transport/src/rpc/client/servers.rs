@@ -110,7 +110,7 @@ impl Client {
                 match update {
                     Ok((mut info, pipe)) => {
                         info.clock.looked = self.looked.get();
-                        self.connect(LaneConnection::new(index, info, pipe));
+                        self.connect(LaneConnection::new(&self.receives, index, info, pipe));
                     }
                     Err(_) => (server.is_opening, has_failed) = (false, true),
                 }
@@ -163,7 +163,7 @@ impl Client {
         let lane = self.connections.remove(key);
         match self.is_list() {
             true => self.take_back(key, lane.sender.into_inner()),
-            false => lane.sender.into_inner().abort(|_| {}),
+            false => lane.sender.into_inner().abort(|_, _| {}),
         }
         lane.receiver.close(cause.clone());
         let server = &mut self.servers[lane.server];
@@ -187,7 +187,7 @@ impl Client {
     /// Puts the requests that never left a lost connection in front of those that wait.
     fn take_back(&mut self, key: usize, sender: PipeSender) {
         let mut taken = Vec::new();
-        sender.abort(|record| {
+        sender.abort(|record, body| {
             if let (Kind::REQUEST, Ok((id, _))) = (record.kind, split_number(record.body))
                 && let Some(request) = self.pending.get_mut(id)
                 && request.state == RequestState::Sent(key)
@@ -198,7 +198,10 @@ impl Client {
                     id,
                     choice: request.choice,
                     schema: record.tag,
-                    payload: KeptPayload { bytes, body: None },
+                    payload: KeptPayload {
+                        bytes,
+                        body: body.cloned(),
+                    },
                     bytes_so_far: 0,
                 });
             }

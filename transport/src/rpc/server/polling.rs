@@ -76,6 +76,10 @@ impl Server {
             has_overflow: Cell::new(false),
         });
         replies.add(&common);
+        let receives = Arc::default();
+        if let ServerBackend::Net(backend) = &backend {
+            backend.receive_into(&receives);
+        }
         Self {
             clients: Vec::new(),
             active: VecDeque::new(),
@@ -83,7 +87,7 @@ impl Server {
             common,
             linger_set: Arc::clone(&replies.linger_set),
             backend,
-            receives: Arc::default(),
+            receives,
             listed,
             reactor: Rc::clone(reactor),
         }
@@ -262,6 +266,7 @@ impl Server {
                 row,
                 peer,
             } = pipe;
+            receiver.receive_into(&self.receives);
             let (path, states) = (
                 ReplyPath::new(sender, row, peer, index, &self.common),
                 index + 1,

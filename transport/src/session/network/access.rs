@@ -227,7 +227,6 @@ impl Network {
     }
 
     /// Takes an offer for the connection's machine as it arrives, and returns where its body goes.
-    #[allow(dead_code, reason = "until offers are taken")]
     pub fn access_landing(&mut self, key: usize, offer: &Offer<'_>) -> Option<Span> {
         let machine = &mut self.connections[key].access().machine;
         let placed = machine.offered(offer.head, offer.len);
@@ -235,7 +234,6 @@ impl Network {
     }
 
     /// Notes that the oldest such body has landed.
-    #[allow(dead_code, reason = "until offers are taken")]
     pub fn access_landed(&mut self, key: usize) {
         self.connections[key].access().machine.landed();
         self.unsettle(key);

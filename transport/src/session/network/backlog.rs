@@ -7,6 +7,7 @@
 use std::time::{Duration, Instant};
 
 use super::Network;
+use super::spares::new_backlog;
 use crate::runtime::clock::earlier;
 
 /// A reader that has taken no frame for this long has paused.
@@ -15,7 +16,7 @@ const PAUSE: Duration = Duration::from_millis(5);
 /// Whole records, which come before everything in their connection's inbox.
 #[derive(Default)]
 pub struct Backlog {
-    /// It never grows, and its pages are not touched until a pause.
+    /// It never grows, and is one of the spares from a pause until it has been read.
     bytes: Vec<u8>,
     read: u32,
     /// When frames were first seen waiting, if none has been taken since.
@@ -23,15 +24,10 @@ pub struct Backlog {
 }
 
 impl Backlog {
-    pub fn with_capacity(capacity: usize) -> Self {
-        let mut backlog = Self::default();
-        // Without the memory, frames stay in the link's window.
-        let _ = verbus_proto::memory::reserve(&mut backlog.bytes, capacity);
-        backlog
-    }
-
-    pub fn capacity(&self) -> usize {
-        self.bytes.capacity()
+    /// Whether it has memory.
+    #[inline]
+    pub fn has_space(&self) -> bool {
+        self.bytes.capacity() > 0
     }
 
     #[inline]
@@ -39,11 +35,9 @@ impl Backlog {
         self.read as usize == self.bytes.len()
     }
 
-    /// Takes all that `other` has. This one has been read to its end.
+    /// Takes all that `other` has. This one has no memory.
     #[cold]
     pub fn refill(&mut self, other: &mut Self) {
-        self.bytes.clear();
-        self.read = 0;
         std::mem::swap(&mut self.bytes, &mut other.bytes);
     }
 
@@ -68,9 +62,20 @@ impl Backlog {
 }
 
 impl Network {
-    /// Gives a connection a backlog of `capacity` bytes, and has the timers look after it.
-    pub fn open_reader(&mut self, key: usize, capacity: usize) {
-        self.connections[key].backlog = Backlog::with_capacity(capacity);
+    /// Takes back the memory of a backlog that has been read.
+    #[cold]
+    pub fn free_backlog(&mut self, backlog: &mut Backlog) {
+        let mut bytes = std::mem::take(backlog).bytes;
+        if bytes.capacity().is_power_of_two() {
+            bytes.clear();
+            self.spares.backlogs.put(bytes);
+            self.expect_idle();
+        }
+    }
+
+    /// Has the timers look after a connection, which `sends` requests or nothing.
+    pub fn open_reader(&mut self, key: usize, sends: bool) {
+        (self.spares).stock(self.connections[key].limits.ring, sends, true);
         self.readers.reserve(self.connections.len());
         self.list_reader(key);
     }
@@ -96,14 +101,23 @@ impl Network {
         let mut due = None;
         for &key in &self.readers {
             let connection = &mut self.connections[key];
+            let ring = connection.limits.ring;
             let (inbox, backlog) = (&mut connection.inbox, &mut connection.backlog);
             while let Some(frame) = inbox.front()
-                && frame.bytes().len() <= backlog.capacity() - backlog.bytes.len()
+                && frame.bytes().len() <= ring - backlog.bytes.len()
             {
                 let paused_at = *backlog.unread_since.get_or_insert(now) + PAUSE;
                 if now < paused_at {
                     due = earlier(due, Some(paused_at));
                     break;
+                }
+                if !backlog.has_space() {
+                    let spare = self.spares.backlogs.take(|it| it.capacity() == ring);
+                    // Without the memory, frames stay in the link's window.
+                    let Some(bytes) = spare.or_else(|| new_backlog(ring)) else {
+                        break;
+                    };
+                    backlog.bytes = bytes;
                 }
                 backlog.bytes.extend_from_slice(frame.bytes());
                 let (link, frame) = (connection.link, inbox.pop_front().expect("just seen"));

@@ -4,33 +4,27 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use verbus_proto::memory::OutOfMemory;
 use verbus_proto::stream::Control;
-use verbus_proto::stream::cursor::Cursor;
-use verbus_proto::stream::log::Log;
-use verbus_proto::wire::record::{self, Kind, Record, footprint};
-use verbus_proto::wire::topic::{Filter, Topics};
 
 use super::Network;
 use super::access::LinkAccess;
 use super::backlog::Backlog;
-use super::backoff::ClaimBackoff;
+use super::bulk::Offers;
 use super::changes::LinkChanges;
 use super::handshake_io::{HandshakeReader, HandshakeWriter};
 use super::inbound::InboundStream;
 use super::linger::Lingering;
-use super::pump::{new_log, pump};
+use super::outbox::Outbox;
 use super::turn::{LinkRef, Owner};
+use crate::config::Options;
 use crate::error::{Error, ErrorKind};
 use crate::events::{Peer, Role, StreamId};
-use crate::link::{Fabric, Frame, LinkId, NewLink};
+use crate::link::{Fabric, Frame, NewLink};
 use crate::runtime::clock::earlier;
 use crate::runtime::notifier::Notifier;
 use crate::state::peer::ConnectedPeer;
+use crate::state::receives::Receives;
 use crate::stats::Row;
-
-/// More frames than any fabric's window holds, so that an inbox never grows.
-const INBOX_FRAMES: usize = 1024;
 
 pub enum ConnectionState {
     /// Waiting for the peer's handshake message.
@@ -45,37 +39,14 @@ pub enum ConnectionState {
     Closing,
 }
 
-/// Requests or replies that the link could not take at once.
-pub struct Outbox {
-    log: Log,
-    cursor: Cursor,
-    no_topics: Topics,
-    backoff: ClaimBackoff,
-}
-
-impl Outbox {
-    /// The records that the link has not had whole.
-    pub fn unsent(&self) -> impl Iterator<Item = Record<'_>> {
-        self.cursor.unsent(&self.log)
-    }
-
-    #[inline]
-    fn pump(&mut self, fabric: &mut dyn Fabric, link: LinkId) -> usize {
-        let frames = pump(fabric, link, &mut self.cursor, &self.log, &self.no_topics);
-        let is_backed_up = !self.cursor.is_caught_up(&self.log);
-        (self.backoff).note(is_backed_up && fabric.is_coalescing(link));
-        frames
-    }
-
-    #[inline]
-    fn has_room(&mut self, len: usize) -> bool {
-        self.log.make_room(len, || self.cursor.at().position)
-    }
-
-    #[inline]
-    fn reserve(&mut self, len: usize) -> Result<bool, OutOfMemory> {
-        Ok(self.has_room(len) && self.log.reserve(len).map(|()| true)?)
-    }
+/// What a connection that a handle reads may take of the thread's memory.
+#[derive(Clone, Copy, Default)]
+pub struct Limits {
+    /// The size of its outbox and its backlog.
+    pub ring: usize,
+    /// The longest body of a record that it takes.
+    pub len_max: usize,
+    pub pool: usize,
 }
 
 pub struct Connection {
@@ -94,7 +65,19 @@ pub struct Connection {
     pub deadline: Option<Instant>,
     pub lingering: Option<Box<Lingering>>,
     pub inbox: VecDeque<Frame>,
+    /// Its own inbox, while it has a long one of the spares.
+    pub short_inbox: Option<VecDeque<Frame>>,
     pub backlog: Backlog,
+    /// Whether its reader has taken records from those that it has yet to finish with.
+    pub is_reading: bool,
+    pub offers: Option<Box<Offers>>,
+    /// Its reader's posted memory, if messages may go straight there.
+    pub receives: Option<Arc<Receives>>,
+    pub limits: Limits,
+    /// Whether it is in the spares' list of those to look at.
+    pub is_busy: bool,
+    /// Tells its requests and replies in the pool from those of others.
+    pub id: u64,
     /// Where it is among the network's readers.
     pub reader: Option<u32>,
     pub down: Option<Error>,
@@ -117,7 +100,7 @@ pub struct Connection {
     pub remote: String,
     /// The name that the peer has given.
     pub name: Option<String>,
-    is_unsettled: bool,
+    pub is_unsettled: bool,
 }
 
 impl Connection {
@@ -131,20 +114,15 @@ impl Connection {
         }
     }
 
-    /// Hands the connection to a handle. `outbox` is the size of one, for requests or replies.
-    pub fn open(&mut self, outbox: Option<usize>) {
+    /// Hands the connection to a handle, which takes bodies of up to `len_max` bytes.
+    pub fn open(&mut self, options: &Options, len_max: usize) {
         (self.state, self.deadline) = (ConnectionState::Open, None);
-        self.inbox.reserve(INBOX_FRAMES);
-        self.outbox = outbox.map(|capacity| {
-            let log = new_log(capacity);
-            let cursor = Cursor::new(&log, 0, Filter::default());
-            Box::new(Outbox {
-                log,
-                cursor,
-                no_topics: Topics::default(),
-                backoff: ClaimBackoff::default(),
-            })
-        });
+        let (ring, pool) = (options.ring, options.pool_len());
+        self.limits = Limits {
+            ring,
+            len_max,
+            pool,
+        };
     }
 
     /// Whether a handle has it.
@@ -159,7 +137,7 @@ impl Connection {
     }
 
     pub fn has_output(&self) -> bool {
-        let queued = |outbox: &Outbox| !outbox.cursor.is_caught_up(&outbox.log);
+        let queued = |outbox: &Outbox| !outbox.is_empty();
         self.down.is_none()
             && (self.handshake.is_some()
                 || self.control.is_some()
@@ -177,9 +155,10 @@ impl Connection {
             frames += self.pump_control(fabric, control);
         }
         if self.handshake.is_none() {
-            let (link, outbox) = (self.link.id, &mut self.outbox);
-            let mut messages =
-                |fabric: &mut dyn Fabric| outbox.as_mut().map_or(0, |it| it.pump(fabric, link));
+            let (link, outbox, row) = (self.link.id, &mut self.outbox, &self.row);
+            let mut messages = |fabric: &mut dyn Fabric| {
+                outbox.as_mut().map_or(0, |it| it.pump(fabric, link, row))
+            };
             frames += match &mut self.access {
                 Some(access) => access.pump(fabric, link, messages),
                 None => messages(fabric),
@@ -219,7 +198,14 @@ impl Network {
             deadline: Some(deadline),
             lingering: None,
             inbox: VecDeque::new(),
+            short_inbox: None,
             backlog: Backlog::default(),
+            is_reading: false,
+            offers: None,
+            receives: None,
+            limits: Limits::default(),
+            is_busy: false,
+            id: fastrand::u64(1..),
             reader: None,
             down: None,
             has_link: true,
@@ -265,7 +251,7 @@ impl Network {
                 if self.connections[key].is_access(&frame) {
                     return self.receive_access(key, frame);
                 }
-                self.connections[key].inbox.push_back(frame);
+                self.queue_frame(key, frame);
                 self.tell_service(key);
             }
             Some(key) => self.receive_internal(key, frame),
@@ -290,6 +276,7 @@ impl Network {
             return self.give_up(key, cause);
         }
         connection.down.get_or_insert(cause);
+        (connection.offers.iter_mut()).for_each(|offers| offers.drop_access());
         self.fail_access(key);
         self.unlist_reader(key);
         self.tell_service(key);
@@ -312,57 +299,6 @@ impl Network {
         self.push(key);
     }
 
-    /// Sends a request or a reply, or returns false if the connection has no room.
-    #[inline]
-    pub fn send<const N: usize>(
-        &mut self,
-        key: usize,
-        kind: Kind,
-        tag: u32,
-        head: [u64; N],
-        bytes: &[u8],
-    ) -> bool {
-        let (connection, head) = (&mut self.connections[key], head.map(u64::to_le_bytes));
-        let (link, head, len) = (connection.link, head.as_flattened(), 8 * N + bytes.len());
-        let fabric = &mut *self.fabrics[link.fabric].fabric;
-        if !connection.is_unsettled
-            && len <= verbus_proto::stream::log::INLINE_LEN_MAX
-            && let Some(frame) = fabric.claim(link.id, footprint(len))
-            && frame.len() >= footprint(len)
-        {
-            let written = record::write(frame, kind, tag, head, bytes);
-            fabric.commit(link.id, written);
-            fabric.flush(link.id);
-            return true;
-        }
-        let Some(outbox) = connection.outbox.as_deref_mut() else {
-            return false;
-        };
-        if outbox.reserve(len) != Ok(true) {
-            return false;
-        }
-        outbox.log.append(kind, tag, len, |body| {
-            body[..8 * N].copy_from_slice(head);
-            record::copy_short(&mut body[8 * N..], bytes);
-        });
-        if !outbox.backoff.skips_claim(len) {
-            self.push(key);
-        }
-        true
-    }
-
-    /// Whether the connection's outbox takes a body of `len` bytes.
-    pub fn has_room(&mut self, key: usize, len: usize) -> bool {
-        let outbox = self.connections[key].outbox.as_deref_mut();
-        outbox.is_some_and(|outbox| outbox.has_room(len))
-    }
-
-    /// The same, and makes sure of the memory for it.
-    pub fn reserve(&mut self, key: usize, len: usize) -> Result<bool, OutOfMemory> {
-        let outbox = self.connections[key].outbox.as_mut();
-        outbox.map_or(Ok(false), |outbox| outbox.reserve(len))
-    }
-
     /// Sends what the connection has waiting, now or in later turns.
     pub(super) fn push(&mut self, key: usize) {
         let connection = &mut self.connections[key];
@@ -382,6 +318,7 @@ impl Network {
         if has_work && !std::mem::replace(&mut connection.is_unsettled, true) {
             self.unsettled.push(key);
         }
+        self.free_outbox(key);
     }
 
     /// Moves every unsettled connection along, and returns how much was done.
@@ -400,6 +337,7 @@ impl Network {
             if !matches!(connection.state, ConnectionState::Closing) {
                 connection.is_unsettled = false;
                 self.unsettled.swap_remove(index);
+                self.free_outbox(key);
                 self.start_subscription(key);
             } else if connection.down.is_some() || fabric.is_drained(connection.link.id) {
                 self.close(key, None);
@@ -434,6 +372,7 @@ impl Network {
         self.end_half_open(key);
         self.detach(key);
         let mut connection = self.connections.remove(key);
+        connection.abandon_offers();
         if let Some(presence) = &mut connection.presence {
             presence.cause = cause.or(connection.down);
         }
@@ -450,11 +389,12 @@ impl Network {
             let LinkRef { fabric, id } = connection.link;
             let slot = &mut self.fabrics[fabric];
             slot.routes[id as usize] = None;
-            for frame in std::mem::take(&mut connection.inbox) {
+            for frame in connection.inbox.drain(..) {
                 slot.fabric.release(id, frame);
             }
             slot.fabric.close(id);
         }
+        self.shorten_inbox(key);
     }
 
     /// Parts a connection from its owner, which goes on without it.

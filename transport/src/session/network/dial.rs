@@ -187,10 +187,9 @@ impl Network {
             (&Answer::Lane { lane, .. }, DialPurpose::Call(_))
                 if [ServiceId::AnyLane, ServiceId::Lane(lane)].contains(&dial.service_id) =>
             {
-                let (held, ring) = (&mut self.connections[connection], dial.address.options.ring);
-                verbus_proto::memory::check(ring)?;
+                let (held, options) = (&mut self.connections[connection], &dial.address.options);
                 dial.service_id = ServiceId::Lane(lane);
-                held.open(Some(ring));
+                held.open(options, crate::state::lane::body_len_max(options));
                 let (peer, row) = (held.peer(Role::Server, None), held.row.clone());
                 held.presence = Some(ConnectedPeer::new(&dial.node, &dial.name, peer, row));
                 dial.accepted.push_back(Accepted {
@@ -199,7 +198,7 @@ impl Network {
                     at: Instant::now(),
                 });
                 dial.node.notifier.mark();
-                self.open_reader(connection, ring);
+                self.open_reader(connection, true);
             }
             _ => {
                 return Err(refusal(&answer)

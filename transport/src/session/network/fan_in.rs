@@ -178,6 +178,9 @@ impl Network {
     /// Takes a subscriber's connection from its stream, and dials again if the stream dialled it.
     pub fn subscriber_left(&mut self, stream: usize, key: usize) {
         let confirmed = self.streams[stream].remove(key);
+        if confirmed.is_some() && self.streams[stream].has_regions {
+            self.streams[stream].copy_regions(&self.pool);
+        }
         if let (Some(downstream), Some(dial)) =
             (self.downstream_of(key), self.connections[key].dial)
         {

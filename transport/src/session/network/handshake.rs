@@ -21,7 +21,7 @@ impl Network {
     #[cold]
     pub fn receive_internal(&mut self, key: usize, mut frame: Frame) {
         if self.unpark(key) {
-            return self.connections[key].inbox.push_back(frame);
+            return self.queue_frame(key, frame);
         }
         let connection = &mut self.connections[key];
         let ConnectionState::Handshake(incoming) = &mut connection.state else {

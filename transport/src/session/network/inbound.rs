@@ -5,8 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
+use verbus_proto::stream::ANNOUNCEMENT_LEN_MAX;
 use verbus_proto::stream::{Arrival, Control, LostSession, Waiting};
 use verbus_proto::wire::SessionInfo;
+use verbus_proto::wire::topic::STAMP_LEN;
 
 use super::Network;
 use super::backlog::Backlog;
@@ -56,7 +58,12 @@ impl Network {
             // The place has one publisher, whatever program that is.
             info.publisher = place as u64;
         }
-        connection.open(None);
+        let announced = ANNOUNCEMENT_LEN_MAX * usize::from(info.is_relay);
+        let len_max = (address.options.max_message + STAMP_LEN).max(announced);
+        connection.open(&address.options, len_max);
+        // Copies of a mirror's messages are compared, and a relay may carry those.
+        let is_plain = !info.is_relay && info.mirror.is_none();
+        connection.receives = is_plain.then(|| Arc::clone(&intake.receives));
         let peer = connection.peer(Role::Publisher, Some(StreamId(info.stream())));
         let row = connection.row.clone();
         connection.presence = Some(ConnectedPeer::new(&intake.node, &intake.name, peer, row));
@@ -75,9 +82,9 @@ impl Network {
         intake.node.notifier.mark();
         intake.unparked.reserve(connections);
         intake.places.reached(place, &info);
-        if is_unicast {
-            let ring = address.options.ring;
-            self.open_reader(key, ring);
+        match is_unicast {
+            true => self.open_reader(key, false),
+            false => self.spares.stock(0, false, false),
         }
         // The publisher counts us from this.
         self.report_progress(key);
@@ -153,7 +160,12 @@ impl Network {
         };
         let (len, mut bytes) = (parts().map(<[u8]>::len).sum(), Vec::new());
         let has_memory = bytes.try_reserve_exact(len).is_ok();
-        let cost = if has_memory { len + KEPT_OVERHEAD } else { !0 };
+        let pooled = connection.offers.as_ref().map_or(0, |it| it.pooled_len());
+        let cost = if has_memory {
+            len + pooled + KEPT_OVERHEAD
+        } else {
+            !0
+        };
         let reduce = |info, _| LostSession::of_frames(info, first, parts(), &intake.filter);
         if !intake.arrivals.keep(|queued| *queued == key, cost, reduce) {
             return self.close(key, None);

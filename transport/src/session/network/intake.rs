@@ -19,6 +19,7 @@ use crate::error::Result;
 use crate::link::ServiceId;
 use crate::state::node::NodeState;
 use crate::state::places::Places;
+use crate::state::receives::Receives;
 use crate::state::subscription::Merged;
 use crate::util::random_id;
 
@@ -30,6 +31,7 @@ pub struct Intake {
     pub filter: SharedFilter,
     pub arrivals: Arrivals<usize>,
     pub places: Arc<Places>,
+    pub receives: Arc<Receives>,
     /// Whether the subscriber's next poll has more to do than read its sources.
     pub has_news: bool,
     /// Parked connections that have since had input.
@@ -100,6 +102,7 @@ impl Network {
             filter: merged.filter.clone(),
             arrivals: Arrivals::new(KEPT_LEN_MAX),
             places: Arc::clone(&merged.places),
+            receives: Arc::clone(&merged.receives),
             unparked: Vec::new(),
             born: Instant::now(),
             dials: Vec::new(),

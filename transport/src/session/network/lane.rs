@@ -13,9 +13,10 @@ use crate::events::Role;
 use crate::link::ServiceId;
 use crate::runtime::notifier::Notifier;
 use crate::runtime::steady;
-use crate::state::lane::service_taken;
+use crate::state::lane::{body_len_max, service_taken};
 use crate::state::node::{NodeState, too_many_peers};
 use crate::state::peer::ConnectedPeer;
+use crate::state::receives::Receives;
 
 pub struct Lane {
     pub node: Arc<NodeState>,
@@ -32,6 +33,7 @@ pub struct Service {
     pub ready: VecDeque<usize>,
     clients: usize,
     notifier: Arc<Notifier>,
+    pub receives: Option<Arc<Receives>>,
 }
 
 impl Network {
@@ -71,6 +73,7 @@ impl Network {
             ready: VecDeque::new(),
             clients: 0,
             notifier: Arc::clone(&node.notifier),
+            receives: None,
         });
         lane.services.insert(name.into(), service);
         Ok((service, lane.port))
@@ -121,14 +124,14 @@ impl Network {
         if service.clients >= options.peers {
             return Err(too_many_peers(options.peers));
         }
-        verbus_proto::memory::check(options.ring)
-            .map_err(|cause| Answer::Absent(format!("the server is {cause}")))?;
         service.clients += 1;
         service.ready.reserve(service.clients);
         service.arrivals.push_back(key);
         service.notifier.mark();
         connection.notifier = Arc::clone(&service.notifier);
-        connection.open(Some(options.ring));
+        connection.open(options, body_len_max(options));
+        connection.receives = service.receives.clone();
+        self.spares.stock(options.ring, true, false);
         // The server looks at a new client unprompted.
         connection.service = Some((service_key, true));
         connection.presence = Some(ConnectedPeer::new(

@@ -3,11 +3,12 @@
 //! `turn` has the state and the poll loop. A `connection` comes from a `dial` or a listen, goes
 //! through the `handshake`, and then carries an `outbound` stream, an `inbound` one, or the
 //! requests of a `lane`. A subscriber's `intake` gathers its inbound streams. `pump` packs records
-//! into frames. With `fan_in`, it is the publishers that dial.
+//! into frames, or offers large ones, which `bulk` answers at the other end. With `fan_in`, it is the publishers that dial.
 
 mod access;
 pub(super) mod backlog;
 mod backoff;
+pub(super) mod bulk;
 mod changes;
 mod connection;
 pub(super) mod dial;
@@ -21,8 +22,11 @@ mod intake;
 mod lane;
 pub(super) mod linger;
 mod outbound;
-mod pump;
+mod outbox;
+pub(super) mod pump;
+mod regions;
 mod resolver;
+mod spares;
 mod turn;
 
 pub(super) use turn::Network;

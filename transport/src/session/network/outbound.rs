@@ -15,7 +15,7 @@ use super::Network;
 use super::backoff::ClaimBackoff;
 use super::connection::ConnectionState;
 use super::group::Broadcast;
-use super::pump::{new_log, pump};
+use super::pump::{Body, pump};
 use super::turn::{Attempt, FabricSlot, LinkRef, Owner};
 use crate::config::{Address, Slow};
 use crate::error::Result;
@@ -31,7 +31,7 @@ pub struct SubscriberCursor {
     pub id: u64,
     pub connection: usize,
     pub link: LinkRef,
-    pub cursor: Cursor,
+    pub cursor: Cursor<Body>,
     /// False until our handshake message has gone.
     pub is_started: bool,
     /// From then on, the link's fast path. The subscription goes before its link is closed.
@@ -63,7 +63,11 @@ impl SubscriberCursor {
 }
 
 pub struct OutboundStream {
-    pub log: Log,
+    pub log: Log<Body>,
+    /// Whether the log may have a message in the application's memory.
+    pub has_regions: bool,
+    /// The log's head when it was last looked at for being idle.
+    pub trimmed_at: u64,
     pub topics: Topics,
     pub subscriptions: Vec<SubscriberCursor>,
     /// Shorter messages may try [`OutboundStream::send_single`]. It is 0 unless there is one subscription,
@@ -80,7 +84,7 @@ pub struct OutboundStream {
     pub broadcast: Option<Broadcast>,
     pub group_row: Option<PeerCounters>,
     pub publication: Arc<SharedPublication>,
-    saved: Box<SavedCursors>,
+    saved: Box<SavedCursors<Body>>,
     next_sample: Instant,
 }
 
@@ -218,8 +222,8 @@ impl OutboundStream {
                 fabric,
                 each.link.id,
                 &mut each.cursor,
-                &self.log,
-                &self.topics,
+                (&self.log, &self.topics),
+                &self.publication.row,
             );
             let is_caught_up = each.cursor.is_caught_up(&self.log);
             if sent > 0 || is_caught_up {
@@ -285,10 +289,12 @@ impl Network {
         address: &Address,
         downstreams: &Downstreams,
     ) -> Result<(usize, u16)> {
-        let mut log = new_log(address.options.ring);
+        let mut log = Log::new(address.options.ring, 0);
         log.prefault();
         let key = self.streams.insert(OutboundStream {
             log,
+            has_regions: false,
+            trimmed_at: 0,
             topics: Topics::default(),
             subscriptions: Vec::new(),
             single_below: 0,

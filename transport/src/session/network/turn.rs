@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use slab::Slab;
+use verbus_mempool::large::LargePool;
 use verbus_proto::stream::POLLED_MAX;
 
 use super::connection::Connection;
@@ -14,6 +15,7 @@ use super::half_open::HalfOpenLinks;
 use super::intake::Intake;
 use super::lane::{Lane, Service};
 use super::outbound::OutboundStream;
+use super::spares::Spares;
 use crate::config::{Address, Scheme};
 use crate::error::Result;
 use crate::events::Event;
@@ -81,6 +83,10 @@ pub struct Network {
     pub long_handshakes: HalfOpenLinks,
     /// Connections that have a handshake message or requests to send, or are closing.
     pub unsettled: Vec<usize>,
+    /// Connections that have an offer which waits for its answer.
+    pub unanswered: Vec<usize>,
+    pub spares: Box<Spares>,
+    pub pool: Arc<LargePool>,
     /// No timer of ours is due before this.
     pub next_timer: Option<Instant>,
     next_sweep: Instant,
@@ -97,7 +103,7 @@ pub struct Network {
 }
 
 impl Network {
-    pub fn new(context: FabricContext) -> Self {
+    pub fn new(context: FabricContext, pool: Arc<LargePool>) -> Self {
         Self {
             connections: Slab::new(),
             streams: Slab::new(),
@@ -108,6 +114,9 @@ impl Network {
             readers: Vec::new(),
             long_handshakes: HalfOpenLinks::default(),
             unsettled: Vec::new(),
+            unanswered: Vec::with_capacity(16),
+            spares: Box::default(),
+            pool,
             next_timer: None,
             next_sweep: Instant::now(),
             events: Vec::with_capacity(LINK_EVENTS_MAX),
@@ -135,6 +144,12 @@ impl Network {
             if stream.is_backed_up {
                 work += stream.pump(&mut self.fabrics);
             }
+            if stream.has_regions {
+                work += usize::from(stream.release_regions());
+            }
+        }
+        if !self.unanswered.is_empty() {
+            work += self.answer_offers();
         }
         if !self.unsettled.is_empty() {
             work += self.settle();
@@ -225,8 +240,8 @@ impl Network {
     fn dispatch_rare(&mut self, fabric: usize, event: LinkEvent) {
         match event {
             LinkEvent::Frame(id, frame) => self.receive(LinkRef { fabric, id }, frame),
-            LinkEvent::Offer(id, frame) => self.receive(LinkRef { fabric, id }, frame),
-            LinkEvent::Landed(_) => {}
+            LinkEvent::Offer(id, frame) => self.offered(LinkRef { fabric, id }, frame),
+            LinkEvent::Landed(id) => _ = self.landed(LinkRef { fabric, id }),
             LinkEvent::Transferred(id) => self.transferred(LinkRef { fabric, id }),
             LinkEvent::Up(id, link) => match self.request_ids.get(&link.request_id) {
                 Some(&owner) => {
@@ -302,6 +317,7 @@ impl Network {
             self.expire_connections(now);
             self.redial(now);
             self.sample_streams(now);
+            self.trim_spares(now);
             self.advance(1);
         }
         let fabrics = self.fabrics.iter_mut().map(|slot| slot.fabric.tick(now));

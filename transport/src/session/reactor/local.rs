@@ -70,7 +70,7 @@ impl Reactor {
         let pool = new_pool(runtime);
         let reactor = Rc::new_cyclic(|this| Self {
             progress: OnceCell::new(),
-            network: BiasedLock::new(Network::new(context)),
+            network: BiasedLock::new(Network::new(context, Arc::clone(&pool))),
             has_network: Cell::new(false),
             sleep: RefCell::default(),
             doorbell: RefCell::default(),

@@ -399,11 +399,15 @@ mod tests {
                 set.wait(Wait::Block, FIRST_SLEEP, &mut keys);
             }
             let deadline = Instant::now() + TIMEOUT;
-            (client.enter().0.request(LaneChoice::Any, 0, b"", deadline)).unwrap();
+            (client
+                .enter()
+                .0
+                .request(LaneChoice::Any, 0, [][..].into(), deadline))
+            .unwrap();
             let mut replies = 0;
             while replies == 0 {
                 assert!(Instant::now() < deadline);
-                server.poll(1, |_, _, reply| reply.send(0, b"").is_ok());
+                server.poll(1, |_, _, _, reply| reply.send(0, [][..].into()).is_ok());
                 checks.set(0);
                 set.wait(Wait::Block, Duration::ZERO, &mut keys);
                 most = most.max(checks.get());

@@ -1,11 +1,12 @@
 //! The memory of one large record, laid out so that a peer can fetch it as a frame.
+#![allow(dead_code)]
 
 use std::any::Any;
 use std::fmt;
 use std::ops::{DerefMut, Range};
 
 use crate::memory::{self, OutOfMemory};
-use crate::wire::record::{BODY_LEN_MAX, HEADER_LEN, Header, Kind, footprint};
+use crate::wire::record::{BODY_LEN_MAX, HEADER_LEN, Header, Kind, Record, footprint};
 
 /// The body starts on a cache line, with the record's header just before it.
 const BODY_AT: usize = 64;
@@ -105,5 +106,54 @@ impl Block {
 impl fmt::Debug for Block {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Block({} bytes)", self.len)
+    }
+}
+/// What one frame carries of a record: the whole of it if it fits.
+#[derive(Debug, Clone, Copy)]
+pub struct Part<'a> {
+    /// The header, and after it the description if this is the first of several parts.
+    head: [[u8; 8]; 2],
+    head_words: usize,
+    /// Its share of the record's body.
+    pub body: &'a [u8],
+}
+
+impl<'a> Part<'a> {
+    /// The part from byte `offset` of the body on, for a frame of `len` bytes. Unless the record
+    /// fits, `len` is at least 24.
+    #[inline]
+    pub fn at(Record { kind, tag, body }: Record<'a>, offset: usize, len: usize) -> Self {
+        let len = len.min(BODY_LEN_MAX) & !7;
+        let description = body.len() as u64 | u64::from(kind.0) << 32;
+        let (kind, tag, head_words) = match offset {
+            0 if footprint(body.len()) <= len => (kind, tag, 1),
+            0 => (Kind::BEGIN, tag, 2),
+            _ => (Kind::PART, offset as u32, 1),
+        };
+        let body = &body[offset..body.len().min(offset + len - 8 * head_words)];
+        let header = Header::new(kind, tag, 8 * head_words - HEADER_LEN + body.len());
+        let head = [header.0, description].map(u64::to_le_bytes);
+        Self {
+            head,
+            head_words,
+            body,
+        }
+    }
+
+    /// Its bytes on the wire: the head, the body and the padding.
+    #[inline]
+    pub fn pieces(&self) -> [&[u8]; 3] {
+        let padding = &[0; 8][..self.body.len().wrapping_neg() % 8];
+        [
+            self.head[..self.head_words].as_flattened(),
+            self.body,
+            padding,
+        ]
+    }
+
+    /// How many bytes those are.
+    #[inline]
+    pub fn footprint(&self) -> usize {
+        8 * self.head_words + self.body.len().next_multiple_of(8)
     }
 }

@@ -3,13 +3,14 @@
 //! There is one log for a stream however many subscribers it has. Each has a
 //! [`Cursor`](crate::stream::cursor::Cursor) into it.
 
+#[path = "block.rs"]
 mod block;
+pub use block::{Block, Part};
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-pub use self::block::{Allocator, Block, Memory};
-use crate::memory::OutOfMemory;
+use crate::wire::bulk::HEAD_MAX;
 use crate::wire::record::{self, HEADER_LEN, Header, Kind, Record, footprint};
 
 /// Longer bodies are stored beside the ring, so that it need not be sized for them.
@@ -33,73 +34,52 @@ pub struct Mark {
     pub sequence: u64,
 }
 
-/// A body stored beside the ring. A cursor that is part-way through one keeps it alive.
+/// What holds the body of a large record.
+pub trait Body: AsRef<[u8]> + Clone {}
+
+impl<T: AsRef<[u8]> + Clone> Body for T {}
+
+/// A record of which only the first bytes, if any, are in the ring. A cursor that is part-way through
+/// one keeps it alive.
 #[derive(Debug, Clone)]
-pub struct Large {
+pub struct Large<B> {
     position: u64,
-    kind: Kind,
-    tag: u32,
-    block: Arc<Block>,
-}
-
-impl Large {
-    /// The record that it holds.
-    pub fn record(&self) -> Record<'_> {
-        Record {
-            kind: self.kind,
-            tag: self.tag,
-            body: self.block.body(),
-        }
-    }
-
-    /// Its memory. The log does not reuse that while it has another owner.
-    pub fn block(&self) -> &Arc<Block> {
-        &self.block
-    }
-}
-
-/// Storage for one large body, to be filled and then appended or recycled.
-#[derive(Debug)]
-pub struct Storage(Arc<Block>);
-
-impl Storage {
-    /// The body.
-    pub fn body(&self) -> &[u8] {
-        self.0.body()
-    }
-
-    /// The body, to fill.
-    pub fn body_mut(&mut self) -> &mut [u8] {
-        self.block().body_mut()
-    }
-
-    fn block(&mut self) -> &mut Block {
-        Arc::get_mut(&mut self.0).expect("only unshared storage is lent")
-    }
-}
-
-fn is_usable(block: &Arc<Block>, len: usize) -> bool {
-    block.suits(len) && Arc::strong_count(block) == 1
+    /// The record's.
+    pub kind: Kind,
+    /// The same.
+    pub tag: u32,
+    /// How many bytes are in the ring.
+    pub(super) head_len: usize,
+    /// The rest.
+    pub body: B,
 }
 
 /// A ring of records that drops its oldest when new ones need the room.
 #[derive(Debug)]
-pub struct Log {
+pub struct Log<B = Arc<[u8]>> {
     ring: Box<[u8]>,
     head: Mark,
     /// Records that end by here need no wrap, no new mark and no reclaiming.
     limit: u64,
     /// Never empty. The first is the oldest record retained.
     marks: VecDeque<Mark>,
-    large: VecDeque<Large>,
+    large: VecDeque<Large<B>>,
     large_bytes: usize,
-    spare: Vec<Arc<Block>>,
-    allocate: Allocator,
     /// How many readers have joined.
     joins: u64,
 }
 
 impl Log {
+    /// Appends a copy of a body of any length, after [`Log::make_room`].
+    pub fn append_copy(&mut self, kind: Kind, tag: u32, body: &[u8]) {
+        match body.len() {
+            len @ ..=INLINE_LEN_MAX => self.append(kind, tag, len, |it| it.copy_from_slice(body)),
+            _ => self.append_large(kind, tag, &body[..16], body[16..].into()),
+        }
+    }
+}
+
+impl<B: Body> Log<B> {
     /// Makes a log of `capacity` bytes, a power of two of 64 KiB or more, whose first message
     /// is numbered `sequence`.
     pub fn new(capacity: usize, sequence: u64) -> Self {
@@ -118,21 +98,23 @@ impl Log {
             marks,
             large: VecDeque::new(),
             large_bytes: 0,
-            spare: vec![],
-            allocate: block::on_the_heap,
             joins: 0,
         }
     }
 
-    /// Keeps large records in memory from `allocate`.
-    pub fn with_allocator(self, allocate: Allocator) -> Self {
-        Self { allocate, ..self }
-    }
-
-    /// Notes a new reader. Reused storage is wiped after this, so that it cannot leak earlier
-    /// records to that reader.
+    /// Notes a new reader. Memory that has held earlier records must be wiped before it is lent again.
     pub fn note_join(&mut self) {
         self.joins += 1;
+    }
+
+    /// How many readers have joined.
+    pub fn joins(&self) -> u64 {
+        self.joins
+    }
+
+    /// The ring's size.
+    pub fn capacity(&self) -> usize {
+        self.ring.len()
     }
 
     /// Touches every page of the ring, so that no send pays for the fault.
@@ -170,7 +152,7 @@ impl Log {
     #[cold]
     fn make_room_slow(&mut self, len: usize, held: u64) -> bool {
         let (capacity, is_large) = (self.ring.len() as u64, len > INLINE_LEN_MAX);
-        let needed = footprint(if is_large { 0 } else { len }) as u64;
+        let needed = footprint(if is_large { HEAD_MAX } else { len }) as u64;
         let to_wrap = capacity - self.head.position % capacity;
         let padding = if needed > to_wrap { to_wrap } else { 0 };
         if self.head.position >= self.marks[self.marks.len() - 1].position + capacity / STEPS {
@@ -209,40 +191,40 @@ impl Log {
             .is_some_and(|large| large.position < self.tail().position)
         {
             let large = self.large.pop_front().expect("just seen");
-            self.large_bytes -= large.block.body().len();
-            self.spare.push(large.block);
+            self.large_bytes -= large.body.as_ref().len();
         }
     }
 
-    /// Allocates the memory for a body of `len` bytes, unless a spare block fits. Call it after
-    /// [`Log::make_room`], which may free one.
-    #[inline]
-    pub fn reserve(&mut self, len: usize) -> Result<(), OutOfMemory> {
-        if len <= INLINE_LEN_MAX {
-            return Ok(());
+    /// Drops everything up to the newest large record before position `passed` whose body `is_done`.
+    /// Returns whether there was one.
+    pub fn forget_large(&mut self, passed: u64, is_done: impl Fn(&B) -> bool) -> bool {
+        let before = self.large.iter().take_while(|it| it.position < passed);
+        let Some(last) = before.filter(|it| is_done(&it.body)).last() else {
+            return false;
+        };
+        // A mark follows each.
+        let position = last.position;
+        while self.tail().position <= position {
+            self.forget_oldest();
         }
-        self.reserve_block(len)
+        true
     }
 
-    fn reserve_block(&mut self, len: usize) -> Result<(), OutOfMemory> {
-        if !self.spare.iter().any(|block| is_usable(block, len)) {
-            let block = Block::new(len, self.allocate).or_else(|_| {
-                self.spare.retain(|block| Arc::strong_count(block) > 1);
-                Block::new(len, self.allocate)
-            });
-            self.spare.push(Arc::new(block?));
-        }
-        Ok(())
+    /// The retained bodies. One may be replaced by a copy.
+    pub fn large_bodies(&mut self) -> impl Iterator<Item = &mut B> {
+        self.large.iter_mut().map(|large| &mut large.body)
     }
 
-    /// Appends a record, after [`Log::make_room`] and [`Log::reserve`], and has `fill` write its body.
+    /// Whether those are more than it would keep if they were smaller.
+    pub fn is_oversized(&self) -> bool {
+        self.large_bytes > 4 * self.ring.len()
+    }
+
+    /// Appends a record of up to [`INLINE_LEN_MAX`] bytes, after [`Log::make_room`], and has `fill`
+    /// write its body.
     #[inline]
     pub fn append(&mut self, kind: Kind, tag: u32, len: usize, fill: impl FnOnce(&mut [u8])) {
-        if len > INLINE_LEN_MAX {
-            let mut storage = self.take_block(tag, len, len);
-            fill(storage.body_mut());
-            return self.append_large(kind, tag, storage);
-        }
+        debug_assert!(len <= INLINE_LEN_MAX);
         fill(self.start(kind, tag, len));
         self.count(kind);
     }
@@ -271,40 +253,18 @@ impl Log {
         Some((&mut prefixed[..8 + footprint(len)], head))
     }
 
-    /// Lends storage for a body over [`INLINE_LEN_MAX`], after [`Log::reserve`]. It holds zeros, or
-    /// what is left of a record with the same tag that was appended since the last reader joined.
-    pub fn storage(&mut self, tag: u32, len: usize) -> Storage {
-        self.take_block(tag, len, 0)
-    }
-
-    fn take_block(&mut self, tag: u32, len: usize, written: usize) -> Storage {
-        let recipients = (tag, self.joins);
-        self.reserve_block(len).expect("the caller has reserved it");
-        let usable = |block: &Arc<Block>| is_usable(block, len);
-        let needs_no_wiping = |block: &Arc<Block>| usable(block) && block.was_for(recipients);
-        let found = (self.spare.iter().rposition(needs_no_wiping))
-            .or_else(|| self.spare.iter().rposition(usable));
-        let mut storage = Storage(self.spare.swap_remove(found.expect("just reserved")));
-        storage.block().start(recipients, len, written);
-        storage
-    }
-
-    /// Takes back storage that was not appended.
-    pub fn recycle(&mut self, storage: Storage) {
-        self.spare.push(storage.0);
-    }
-
-    /// Appends filled storage, for which [`Log::make_room`] has made room.
-    pub fn append_large(&mut self, kind: Kind, tag: u32, mut storage: Storage) {
-        storage.block().seal(kind, (tag, self.joins));
-        self.large_bytes += storage.body().len();
+    /// Appends a longer one, after [`Log::make_room`]: up to [`HEAD_MAX`] bytes, and then `body`.
+    pub fn append_large(&mut self, kind: Kind, tag: u32, head: &[u8], body: B) {
+        self.large_bytes += body.as_ref().len();
         self.large.push_back(Large {
             position: self.head.position,
             kind,
             tag,
-            block: storage.0,
+            head_len: head.len(),
+            body,
         });
-        self.start(Kind::LARGE, tag, 0);
+        self.start(Kind::LARGE, tag, head.len())
+            .copy_from_slice(head);
         self.count(kind);
         self.marks.push_back(self.head);
     }
@@ -365,7 +325,7 @@ impl Log {
     }
 
     /// What the [`Kind::LARGE`] record at `position` stands for.
-    pub fn large_at(&self, position: u64) -> &Large {
+    pub fn large_at(&self, position: u64) -> &Large<B> {
         &self.large[self
             .large
             .partition_point(|large| large.position < position)]
@@ -383,7 +343,7 @@ impl Log {
             .rev()
             .take_while(|large| large.position >= position);
         waiting
-            .map(|large| large.block.body().len() + 2 * HEADER_LEN)
+            .map(|large| large.body.as_ref().len() + 2 * HEADER_LEN)
             .sum()
     }
 }

@@ -1,0 +1,267 @@
+//! Sending from the user's own memory, and receiving into it.
+
+use verbus::{
+    Client, Context, ErrorKind, Item, Placed, Publisher, Region, SendError, Span, Subscriber,
+};
+
+use crate::harness::*;
+
+conformance! {
+    every: a_message_is_the_same_however_it_is_sent_and_received;
+    unicast:
+        requests_and_replies_go_between_regions_and_from_loans,
+        two_ends_can_each_wait_for_their_send_before_they_poll;
+    [Tcp Rc]:
+        a_large_message_is_never_copied,
+        a_region_waits_for_a_subscriber_that_is_still_to_come;
+    [Shm Tcp]: misuse_of_a_region_is_refused_and_loses_nothing;
+}
+
+type Bytes = Region<Vec<u8>>;
+
+fn payload(number: u64, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fill_payload(number, &mut bytes);
+    bytes
+}
+
+fn region(bytes: Vec<u8>) -> Bytes {
+    Context::new().unwrap().register(bytes)
+}
+
+fn send_from(publisher: &mut Publisher, header: &[u8], body: &Span) {
+    repeat_until("room", || match publisher.send_from(header, body) {
+        Err(SendError::BackPressured) => publisher.wait(MOMENT) && false,
+        outcome => outcome.map(|()| true).unwrap(),
+    });
+}
+
+fn next_message(subscriber: &mut Subscriber) -> (Vec<u8>, Option<Placed>) {
+    let mut taken = None;
+    repeat_until("a message", || {
+        subscriber.wait(MOMENT);
+        subscriber.poll(1, |item| match item {
+            Item::Message(it) => taken = Some((it.bytes().to_vec(), it.placed())),
+            other => panic!("{other:?}"),
+        }) == 1
+    });
+    taken.unwrap()
+}
+
+fn next_reply(client: &mut Client) -> (Vec<u8>, Option<Placed>) {
+    let mut taken = None;
+    repeat_until("a reply", || {
+        client.wait(MOMENT);
+        client.poll(1, |_, it| {
+            taken = it
+                .map(|it| Some((it.bytes().to_vec(), it.placed())))
+                .unwrap()
+        }) == 1
+    });
+    taken.unwrap()
+}
+
+/// The whole payload, of which `region` may have the rest.
+fn joined((header, placed): (Vec<u8>, Option<Placed>), region: &Bytes) -> Vec<u8> {
+    [
+        &header[..],
+        &region.get().unwrap()[..placed.map_or(0, |it| it.len)],
+    ]
+    .concat()
+}
+
+fn a_message_is_the_same_however_it_is_sent_and_received(fixture: &Fixture) {
+    const ROOM: usize = 100_000;
+    for options in ["", "stamp=on"] {
+        let (mut source, mut feed) = fixture.another().pair(options);
+        let (publisher, subscriber) = (&mut source.publisher, &mut feed.subscriber);
+        let mut theirs = region(vec![0; ROOM]);
+        // The length, the sender's header if it sends from a region, and the receiver's.
+        let cases = [
+            (ROOM + 24, Some(24), Some(24)),
+            (ROOM + 25, Some(24), Some(24)),
+            (ROOM, Some(256), Some(3)),
+            (ROOM, Some(0), Some(256)),
+            (ROOM, None, Some(256)),
+            (ROOM, Some(5), None),
+            (9_001, Some(1), Some(0)),
+            (40, Some(8), Some(8)),
+            (8, Some(8), Some(8)),
+            (0, Some(0), Some(0)),
+        ];
+        for (number, (len, sent, wanted)) in (0..).zip(cases) {
+            let whole = payload(number, len);
+            if let Some(header_len) = wanted {
+                let span = theirs.span_mut(..).unwrap();
+                subscriber.receive_into(number, header_len, span).unwrap();
+            }
+            let ours = region(whole.clone());
+            match sent {
+                Some(at) => send_from(publisher, &whole[..at], &ours.span(at..).unwrap()),
+                None => publisher.send_timeout(&whole, TIMEOUT).unwrap(),
+            }
+            let message = next_message(subscriber);
+            let rest = wanted.map(|at| len - at);
+            let expected = rest.filter(|rest| (1..=ROOM).contains(rest));
+            assert_eq!(
+                message.1.map(|it| (it.id, it.len)),
+                expected.map(|len| (number, len))
+            );
+            let unused = usize::from(wanted.is_some() && expected.is_none());
+            assert_eq!(subscriber.cancel_receives(), unused);
+            assert!(joined(message, &theirs) == whole, "case {number}");
+            assert!(ours.wait(TIMEOUT) && ours.into_inner().unwrap() == whole);
+        }
+    }
+}
+
+fn requests_and_replies_go_between_regions_and_from_loans(fixture: &Fixture) {
+    let (mut responder, mut caller) = (fixture.responder(""), fixture.caller(""));
+    let (mut asked, mut answered) = (region(vec![0; 100_000]), region(vec![0; 100_000]));
+    // The first is made before there is a connection.
+    for (number, len) in (0..).zip([100_008, 100_008, 60, 60]) {
+        let (whole, is_loan) = (payload(number, len), number % 2 == 1);
+        let (ours, client) = (region(whole[8..].to_vec()), &mut caller.client);
+        let (server, span) = (&mut responder.server, asked.span_mut(..).unwrap());
+        server.receive_into(number, 8, span).unwrap();
+        (client.receive_into(number, 8, answered.span_mut(..).unwrap())).unwrap();
+        if is_loan {
+            drop(client.loan(len, distant()).unwrap());
+            let mut loan = client.loan(len, distant()).unwrap();
+            loan.copy_from_slice(&whole);
+            loan.send();
+        } else {
+            (client.request_from(&whole[..8], &ours.span(..).unwrap(), distant())).unwrap();
+        }
+        let mut taken = None;
+        repeat_until("a request", || {
+            verbus::wait_any(&[server, client], MOMENT);
+            assert_eq!(client.poll(1, |_, _| ()), 0);
+            server.poll(1, |it, reply| {
+                taken = Some(((it.bytes().to_vec(), it.placed()), reply))
+            }) == 1
+        });
+        let (request, reply) = taken.unwrap();
+        assert_eq!(request.1.map(|it| it.id), Some(number));
+        assert!(joined(request, &asked) == whole);
+        if is_loan {
+            let mut loan = reply.loan(len).unwrap();
+            loan.copy_from_slice(&whole);
+            loan.send();
+        } else {
+            (reply.send_from(&whole[..8], &asked.span(..len - 8).unwrap())).unwrap();
+        }
+        let reply = next_reply(client);
+        assert_eq!((reply.0.len(), client.in_flight()), (8, 0));
+        assert!(joined(reply, &answered) == whole);
+        assert!(ours.wait(TIMEOUT) && asked.wait(TIMEOUT));
+    }
+}
+
+/// As with `MPI_Irecv`, `MPI_Isend` and a wait. The short message must take the first memory.
+fn two_ends_can_each_wait_for_their_send_before_they_poll(fixture: &Fixture) {
+    let len = fixture.scale(3 << 20, 150_000);
+    let mut ends = [fixture.pair(""), fixture.another().pair("")];
+    let mut theirs = [(); 2].map(|()| region(vec![0; 3 * len]));
+    let ours = region(payload(7, len));
+    for ((source, feed), theirs) in ends.iter_mut().zip(&mut theirs) {
+        for id in 0..3 {
+            let span = theirs.span_mut(id * len..(id + 1) * len).unwrap();
+            feed.subscriber.receive_into(id as u64, 0, span).unwrap();
+        }
+        send_from(&mut source.publisher, &[], &ours.span(..).unwrap());
+        send_from(&mut source.publisher, b"short", &ours.span(..0).unwrap());
+        send_from(&mut source.publisher, &[], &ours.span(1..).unwrap());
+    }
+    assert!(ours.wait(TIMEOUT));
+    let sent = ours.get().unwrap();
+    for ((_, feed), theirs) in ends.iter_mut().zip(&theirs) {
+        for (id, expected) in [sent, b"short", &sent[1..]].into_iter().enumerate() {
+            let placed = next_message(&mut feed.subscriber).1.unwrap();
+            assert_eq!(placed.id, id as u64);
+            assert!(theirs.part(id * len..id * len + placed.len).unwrap() == expected);
+        }
+    }
+}
+
+fn a_large_message_is_never_copied(fixture: &Fixture) {
+    let len = fixture.scale(17 << 20, 1 << 20);
+    let (mut source, mut feed) = fixture.pair("max_message=32MiB");
+    let (mut ours, mut theirs) = (region(vec![0; len]), region(vec![0; len]));
+    for number in 0..3 {
+        let (publisher, subscriber) = (&mut source.publisher, &mut feed.subscriber);
+        fill_payload(number, ours.get_mut().unwrap());
+        if number < 2 {
+            (subscriber.receive_into(0, 4, theirs.span_mut(..).unwrap())).unwrap();
+            send_from(publisher, b"head", &ours.span(..).unwrap());
+            assert_eq!(next_message(subscriber).0, b"head");
+            assert!(ours.wait(TIMEOUT) && theirs.get() == ours.get());
+        } else {
+            let mut loan = publisher.loan(len).unwrap();
+            fill_payload(number, &mut loan);
+            loan.send();
+            assert!(next_message(subscriber).0 == ours.get().unwrap());
+        }
+    }
+    let copied = |node: &WatchedNode| node.stats()[0].bytes_copied as usize;
+    let copies = [copied(&source.node) / len, copied(&feed.node) / len];
+    // Software iWARP has no memory windows.
+    let is_copied = fixture.fabric.is_emulated() && verbus_lab::is_iwarp();
+    assert_eq!(copies, [3 * usize::from(is_copied); 2]);
+    assert_eq!(feed.node.stats()[0].bytes_received as usize, 3 * len + 8);
+    source.publisher.send(ours.get().unwrap()).unwrap();
+    assert!(copied(&source.node) / len > copies[0], "the counter counts");
+}
+
+fn a_region_waits_for_a_subscriber_that_is_still_to_come(fixture: &Fixture) {
+    let (mut feed, whole) = (fixture.feed("grace=20s"), payload(0, 100_000));
+    let (mut source, ours) = (fixture.source("grace=20s"), region(whole.clone()));
+    send_from(&mut source.publisher, &[], &ours.span(..).unwrap());
+    feed.read_to(1);
+    source.await_subscribers(1);
+    assert!(ours.wait(TIMEOUT));
+    assert_eq!(feed.heard.lens, [whole.len()]);
+}
+
+fn misuse_of_a_region_is_refused_and_loses_nothing(fixture: &Fixture) {
+    let (mut source, mut feed) = fixture.pair("max_message=64KiB");
+    let (mut ours, publisher) = (region(payload(0, 70_000)), &mut source.publisher);
+    let all = ours.span(..).unwrap();
+    assert!(matches!(
+        publisher.send_from(&[], &all),
+        Err(SendError::TooLarge { .. })
+    ));
+    assert_eq!(
+        publisher.send_from(&[0; 257], &all),
+        Err(SendError::HeaderTooLong)
+    );
+    assert_eq!(ours.span_mut(5..6).unwrap_err().kind(), ErrorKind::InUse);
+    assert!(ours.get_mut().is_none());
+    drop(all);
+    assert_says(&ours.span(..70_001).unwrap_err(), &["0..70001", "0..70000"]);
+    let refusal = feed
+        .subscriber
+        .receive_into(0, 257, ours.span_mut(..).unwrap());
+    assert_says(&refusal.unwrap_err(), &["257", "256"]);
+    let mut fixed = Context::new()
+        .unwrap()
+        .register_read_only(std::sync::Arc::<[u8]>::from(payload(0, 60_000)));
+    assert_says(&fixed.span_mut(..).unwrap_err(), &["read-only"]);
+
+    // A region that is dropped lasts until it has been sent.
+    send_from(publisher, &[], &fixed.span(..).unwrap());
+    drop(fixed);
+    feed.read_to(1);
+    (feed
+        .subscriber
+        .receive_into(0, 0, ours.span_mut(..).unwrap()))
+    .unwrap();
+    let mut relay = fixture.another().node("").relay().unwrap();
+    assert_eq!(
+        relay.forward(&mut feed.subscriber, 1, |_| ()),
+        Err(SendError::HasReceives)
+    );
+    assert!(ours.get().is_none());
+    drop(feed);
+    assert!(ours.wait(TIMEOUT));
+}
