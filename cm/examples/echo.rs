@@ -49,7 +49,7 @@ impl QueueSource for OneConnection {
             receive_len: RECEIVE_LEN,
             send_depth: DEPTH,
             connections_max: 1,
-            connections: 0.into(),
+            connections: Default::default(),
         });
         self.0 = Some((Arc::clone(&queues), receives));
         Ok(queues)

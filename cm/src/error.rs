@@ -60,6 +60,20 @@ pub fn failed(error: verbus_verbs::Error) -> Error {
         "rdma_connect" if error.errno == libc::ECONNREFUSED => {
             Error::new(ErrorKind::Unreachable, Rejection::NoListener.to_string())
         }
+        // Either limit gives this error, and the kernel does not say which.
+        "rdma_create_qp" if error.errno == libc::ENOMEM => {
+            let message = match verbus_verbs::locked_memory_limit() {
+                Some(limit) => format!(
+                    "no more queue pairs fit the locked-memory limit of {} KiB, or the device; \
+                     try `ulimit -l unlimited`",
+                    limit >> 10
+                ),
+                None => "the device has reached its limit of queue pairs; \
+                         use `rdma+xrc://` or `rdma+ud://`, which need fewer"
+                    .into(),
+            };
+            Error::new(ErrorKind::Exhausted, message)
+        }
         "rdma_create_qp" | "ibv_create_cq" | "ibv_create_srq" | "ibv_create_srq_ex" => {
             not_locked(error.explain_locking(0))
         }
@@ -78,8 +92,8 @@ pub fn not_locked(error: io::Error) -> Error {
 /// The error for a thread that has `limit` connections already.
 pub fn too_many_connections(limit: u32) -> Error {
     let message = format!(
-        "the thread already has its limit of {limit} connections; raise `?receives=` at its end, \
-         or add lanes"
+        "the thread already has its limit of {limit} connections; raise or remove `?receives=` at \
+         its end"
     );
     Error::new(ErrorKind::Exhausted, message)
 }

@@ -37,5 +37,7 @@ pub mod ud;
 pub mod multicast;
 
 pub use config::{Config, XrcUse};
-pub use connection::{ManagerEvent, NewConnection, QueueSource, Queues, Receives, Slot, XrcSrq};
+pub use connection::{
+    ConnectionCounts, ManagerEvent, NewConnection, QueueSource, Queues, Receives, Slot, XrcSrq,
+};
 pub use manager::Manager;

@@ -62,7 +62,9 @@ impl<Q: QueueSource> Manager<Q> {
 
     /// Abandons the unfinished dials whose tag `wanted` picks.
     pub fn cancel(&mut self, wanted: impl Fn(&Q::Tag) -> bool) {
-        for slot in (self.table).find(|each| each.is_unfinished_dial() && wanted(&each.tag)) {
+        for slot in
+            (self.table).find_unsettled(|each| each.is_unfinished_dial() && wanted(&each.tag))
+        {
             self.table.remove(slot);
         }
     }
@@ -126,7 +128,7 @@ impl<Q: QueueSource> Manager<Q> {
     pub fn deadline(&self) -> Option<Instant> {
         let table = &self.table;
         let routes = (!table.awaiting_routes().is_empty()).then(|| table.now + ROUTE_RETRY);
-        let deadlines = (table.connections.iter()).filter_map(|(_, each)| each.deadline);
+        let deadlines = table.unsettled().filter_map(|(_, each)| each.deadline);
         deadlines.chain(routes).min()
     }
 

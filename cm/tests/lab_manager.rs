@@ -42,7 +42,7 @@ impl QueueSource for Source {
                 receive_len: 512,
                 send_depth: 8,
                 connections_max: self.0,
-                connections: 0.into(),
+                connections: Default::default(),
             };
             (Arc::new(queues), receives)
         });

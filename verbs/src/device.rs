@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, Once, OnceLock, PoisonError, Weak};
 use std::{fmt, mem};
 
 use crate::events::Watchers;
-use crate::{Error, Result, extended, sys};
+use crate::{Error, Pd, Result, extended, sys};
 
 /// `IBV_LINK_LAYER_ETHERNET`, which rdma-sys leaves out.
 const LINK_LAYER_ETHERNET: u8 = 2;
@@ -50,6 +50,8 @@ pub struct Device {
     pub(crate) watchers: Watchers,
     /// Why it cannot bind memory windows, once that has been tried.
     pub(crate) bind_fault: OnceLock<Option<String>>,
+    /// With strict ordering, and with relaxed.
+    pub(crate) shared_pds: [Mutex<Weak<Pd>>; 2],
     _owner: Box<dyn Any + Send + Sync>,
 }
 
@@ -92,6 +94,7 @@ impl Device {
                 is_iwarp: (*device).transport_type == sys::ibv_transport_type::IBV_TRANSPORT_IWARP,
                 watchers: Watchers::default(),
                 bind_fault: OnceLock::new(),
+                shared_pds: Default::default(),
                 _owner: owner,
             })
         };

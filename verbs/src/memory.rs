@@ -2,8 +2,8 @@
 
 use std::io;
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, PoisonError};
 
 use verbus_mempool::{Keys, Pool, Registrar, Registration, SizeClass};
 
@@ -56,6 +56,16 @@ impl Pd {
             device: Arc::clone(device),
             is_relaxed,
         }))
+    }
+
+    /// The same, but one for the whole process, so that memory is registered once for all its QPs.
+    pub fn shared(device: &Arc<Device>, is_relaxed: bool) -> Result<Arc<Self>> {
+        let shared = &device.shared_pds[usize::from(is_relaxed)];
+        let mut shared = shared.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(pd) = shared.upgrade() {
+            return Ok(pd);
+        }
+        Self::with_ordering(device, is_relaxed).inspect(|pd| *shared = Arc::downgrade(pd))
     }
 
     /// The domain, valid while `self` lives.
@@ -176,7 +186,8 @@ impl Error {
     pub fn explain_locking(self, len: usize) -> io::Error {
         match (self.errno, locked_memory_limit()) {
             (libc::ENOMEM | libc::EPERM, Some(limit)) => {
-                let needed = registered_bytes() + len + QUEUE_ALLOWANCE;
+                // The queues of many connections may have taken more than their allowance.
+                let needed = (registered_bytes() + QUEUE_ALLOWANCE + len).max(limit + 1);
                 io::Error::new(io::ErrorKind::OutOfMemory, limit_advice(limit, needed))
             }
             _ => self.into(),

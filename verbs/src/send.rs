@@ -75,6 +75,17 @@ struct SendRequest {
     data: sys::ibv_sge,
 }
 
+impl SendRequest {
+    fn blank() -> Self {
+        // SAFETY: a request is integers and pointers.
+        unsafe { mem::zeroed() }
+    }
+
+    fn chain(len: usize) -> Box<[Self]> {
+        (0..len).map(|_| Self::blank()).collect()
+    }
+}
+
 struct Held {
     position: u32,
     buffer: Option<Buffer>,
@@ -112,7 +123,8 @@ pub struct SendQueue {
     closed_to: u32,
     /// Oldest first. Inline sends hold nothing and have no entry.
     held: VecDeque<Held>,
-    chain: Box<[SendRequest; CHAIN_LEN]>,
+    /// Of [`CHAIN_LEN`], or of one after [`SendQueue::shrink`].
+    chain: Box<[SendRequest]>,
     chain_len: usize,
     /// An inline send, of which `post_inline` sets only what changes.
     inline_request: SendRequest,
@@ -127,8 +139,7 @@ impl SendQueue {
     pub fn new(qp: Arc<Qp>) -> Self {
         let depth = qp.capacity().sends;
         let signal_interval = SIGNAL_INTERVAL.min(depth / 2).max(1);
-        // SAFETY: requests are integers and pointers.
-        let mut inline_request: SendRequest = unsafe { mem::zeroed() };
+        let mut inline_request = SendRequest::blank();
         (inline_request.work.opcode, inline_request.work.num_sge) = (opcode::IBV_WR_SEND, 1);
         Self {
             windows: Windows::default(),
@@ -148,10 +159,17 @@ impl SendQueue {
             signal_interval,
             closed_to: 0,
             held: VecDeque::with_capacity(depth as usize),
-            // SAFETY: requests are integers and pointers.
-            chain: Box::new(unsafe { mem::zeroed() }),
+            chain: SendRequest::chain(CHAIN_LEN),
             chain_len: 0,
             failure: None,
+        }
+    }
+
+    /// Gives back the tables that only a busy queue needs. They grow again by themselves.
+    pub fn shrink(&mut self) {
+        self.held.shrink_to(0);
+        if !self.has_staged() && self.chain.len() > 1 {
+            self.chain = SendRequest::chain(1);
         }
     }
 
@@ -398,8 +416,8 @@ impl SendQueue {
         to: &impl SendTarget,
     ) -> &mut sys::ibv_send_wr {
         assert!(self.outstanding() < self.depth, "the send queue is full");
-        if self.chain_len >= CHAIN_LEN {
-            self.post();
+        if self.chain_len >= self.chain.len() {
+            self.make_room_in_chain();
         }
         let (position, signal) = self.next_position();
         let destination = to.keep_alive();
@@ -410,7 +428,7 @@ impl SendQueue {
                 _destination: destination,
             });
         }
-        let request = &mut self.chain[self.chain_len % CHAIN_LEN];
+        let request = &mut self.chain[self.chain_len];
         self.chain_len += 1;
         request.data = data;
         request.work.wr_id = self.id.work_id(position);
@@ -420,6 +438,15 @@ impl SendQueue {
         request.work.num_sge = (data.length > 0).into();
         to.address(&mut request.work);
         &mut request.work
+    }
+
+    #[inline(never)]
+    fn make_room_in_chain(&mut self) {
+        if self.chain.len() == CHAIN_LEN {
+            return self.post();
+        }
+        let mut short = mem::replace(&mut self.chain, SendRequest::chain(CHAIN_LEN));
+        self.chain[..short.len()].swap_with_slice(&mut short);
     }
 
     /// Posts the staged requests behind one doorbell.
@@ -435,7 +462,7 @@ impl SendQueue {
     fn post(&mut self) {
         let requests = self.chain.as_mut_ptr();
         let mut next = ptr::null_mut();
-        // SAFETY: `chain_len` is at most `CHAIN_LEN`. Each request names bytes that are inline and
+        // SAFETY: `chain_len` is within the chain. Each request names bytes that are inline and
         // still borrowed, or a buffer that `held` keeps until the request has ended.
         let status = unsafe {
             for index in (0..mem::take(&mut self.chain_len)).rev() {

@@ -1,5 +1,6 @@
 //! The passive side: admitting a request, and accepting or refusing it.
 
+use std::cell::LazyCell;
 use std::collections::HashSet;
 use std::net::IpAddr;
 
@@ -54,14 +55,16 @@ impl<Q: QueueSource> ConnectionTable<Q> {
     /// Applies the limit on half-open connections, which may end another in favour of `host`'s.
     /// `admitted` of those that wait belong to the same handshake.
     pub fn make_room_for(&mut self, host: IpAddr, admitted: usize) -> Result<(), Refusal> {
-        let live = || self.connections.iter().filter(|(_, each)| !each.is_over());
         // A target receives nothing itself. Each reverse connection that has vouches for one.
-        let mut vouchers: HashSet<u64> = live()
-            .filter(|(_, each)| each.role == IdRole::Reverse && each.half_open_since.is_none())
-            .map(|(_, reverse)| reverse.peer.domain)
-            .collect();
+        let mut vouchers = LazyCell::new(|| {
+            let all = self.connections.iter().map(|(_, each)| each);
+            all.filter(|each| each.role == IdRole::Reverse && !each.is_over())
+                .filter(|reverse| reverse.half_open_since.is_none())
+                .map(|reverse| reverse.peer.domain)
+                .collect::<HashSet<u64>>()
+        });
         let (mut waiting, mut capacity) = (HalfOpen::default(), usize::MAX);
-        for (slot, each) in live() {
+        for (slot, each) in self.unsettled().filter(|(_, each)| !each.is_over()) {
             if let Some(since) = each.half_open_since
                 && !(each.role == IdRole::Target && vouchers.remove(&each.peer.domain))
             {

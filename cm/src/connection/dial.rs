@@ -67,7 +67,7 @@ impl<Q: QueueSource> ConnectionTable<Q> {
 
     /// The dials that have not been able to ask for their route yet.
     pub fn awaiting_routes(&self) -> Vec<Slot> {
-        self.find(|each| each.route.as_ref().is_some_and(RouteRequest::is_waiting))
+        self.find_unsettled(|each| each.route.as_ref().is_some_and(RouteRequest::is_waiting))
     }
 
     pub fn request_route(&mut self, slot: Slot) -> Result<()> {

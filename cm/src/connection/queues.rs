@@ -42,10 +42,26 @@ pub struct Queues {
     pub receive_len: u32,
     /// The requests in each QP's send queue.
     pub send_depth: u32,
-    /// The most connections that the CQ and the SRQ have room for.
+    /// The most connections that the CQ and the SRQ have room for. With XRC, the CQ must have room
+    /// for as many initiators besides.
     pub connections_max: u32,
-    /// How many they have. Start it at 0.
-    pub connections: AtomicU32,
+    /// How many they have. Start it at its default.
+    pub connections: ConnectionCounts,
+}
+
+/// How many connections of each kind use some queues.
+#[derive(Default)]
+pub struct ConnectionCounts([AtomicU32; 3]);
+
+/// What a connection needs of its queues.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Need {
+    /// Receives, and room in the CQ.
+    Link,
+    /// An XRC initiator needs only the latter.
+    Initiator,
+    /// An XRC target needs only the domain. The limit on half-open connections bounds them.
+    Target,
 }
 
 /// Where a connection finds its receives.
@@ -86,7 +102,16 @@ impl Queues {
 
     /// Whether no connection uses them.
     pub fn is_unused(&self) -> bool {
-        self.connections.load(Relaxed) == 0
+        (self.connections.0.iter()).all(|count| count.load(Relaxed) == 0)
+    }
+
+    /// How many count against `connections_max`.
+    pub fn connection_count(&self) -> u32 {
+        self.count_of(Need::Link).load(Relaxed)
+    }
+
+    fn count_of(&self, need: Need) -> &AtomicU32 {
+        &self.connections.0[need as usize]
     }
 
     /// How to make a QP that sends from here.
@@ -110,14 +135,15 @@ impl Queues {
         }
     }
 
-    pub(crate) fn reserve(self: &Arc<Self>) -> Result<Reservation> {
+    pub(crate) fn reserve(self: &Arc<Self>, need: Need) -> Result<Reservation> {
         let limit = self.connections_max;
-        let next = |count| (count < limit).then_some(count + 1);
-        if (self.connections.fetch_update(Relaxed, Relaxed, next)).is_err() {
+        let next = |count| (count < limit || need == Need::Target).then_some(count + 1);
+        if (self.count_of(need).fetch_update(Relaxed, Relaxed, next)).is_err() {
             return Err(too_many_connections(limit));
         }
         let mut reservation = Reservation {
             queues: Arc::clone(self),
+            need,
             probe_memory: None,
         };
         let probe_memory = self.device().is_iwarp().then(|| ProbeMemory::new(&self.pd));
@@ -129,12 +155,13 @@ impl Queues {
 /// One connection's receives and its room in the CQ.
 pub(crate) struct Reservation {
     pub queues: Arc<Queues>,
+    need: Need,
     /// Only on iWARP.
     pub probe_memory: Option<Arc<ProbeMemory>>,
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.queues.connections.fetch_sub(1, Relaxed);
+        self.queues.count_of(self.need).fetch_sub(1, Relaxed);
     }
 }

@@ -1,6 +1,6 @@
 //! All the connections of one manager, and the events that wait for its caller.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use slab::Slab;
 use verbus_proto::rc::{ConnectData, LinkName};
 
 use super::event::{ManagerEvent, NewConnection, Slot};
-use super::queues::{QueueSource, Reservation};
+use super::queues::{Need, QueueSource, Reservation};
 use super::state::{CmConnection, ConnectionState, IdRole};
 use crate::config::Config;
 use crate::device::{DeviceEvents, RouteCache};
@@ -30,6 +30,10 @@ pub(crate) struct ConnectionTable<Q: QueueSource> {
     pub(super) to_accept: VecDeque<Slot>,
     /// Released slots whose peers can be told only when their port has a link again.
     pub(super) unplugged: Vec<Slot>,
+    /// Every slot that has a deadline or is half-open, so that no step looks at all the others.
+    pub(super) unsettled: BTreeSet<Slot>,
+    /// Whether a connection has stopped using an initiator since this was last cleared.
+    pub has_left_initiator: bool,
     slots: HashMap<IdKey, Slot>,
     generation: u8,
 }
@@ -48,6 +52,8 @@ impl<Q: QueueSource> ConnectionTable<Q> {
             source,
             to_accept: VecDeque::new(),
             unplugged: Vec::new(),
+            unsettled: BTreeSet::new(),
+            has_left_initiator: false,
             slots: HashMap::new(),
             generation: 0,
         })
@@ -61,14 +67,15 @@ impl<Q: QueueSource> ConnectionTable<Q> {
         config: Arc<Config>,
         tag: Q::Tag,
     ) -> Result<Slot> {
-        let too_many = |_| Error::new(ErrorKind::Exhausted, "this thread has 65,536 connections");
-        let slot = self.connections.vacant_key();
+        let slot = self.vacant_slot()?;
         self.generation = self.generation.wrapping_add(1);
         let name = LinkName {
-            slot: slot.try_into().map_err(too_many)?,
+            slot,
             generation: self.generation,
         };
+        let slot = Slot::from(slot);
         self.slots.insert(id.key(), slot);
+        self.unsettled.insert(slot);
         let is_asked_for = matches!(role, IdRole::Accepted | IdRole::Reverse | IdRole::Target);
         Ok(self.connections.insert(CmConnection {
             id,
@@ -93,9 +100,17 @@ impl<Q: QueueSource> ConnectionTable<Q> {
         }))
     }
 
+    fn vacant_slot(&self) -> Result<u16> {
+        let message = "the thread already has its limit of 65,536 connections; add lanes";
+        let too_many = |_| Error::new(ErrorKind::Exhausted, message);
+        self.connections.vacant_key().try_into().map_err(too_many)
+    }
+
     pub fn remove(&mut self, slot: Slot) {
         let connection = self.connections.remove(slot);
         self.slots.remove(&connection.id.key());
+        self.unsettled.remove(&slot);
+        self.has_left_initiator |= connection.initiator.is_some();
     }
 
     pub fn slot_of(&self, key: IdKey) -> Option<Slot> {
@@ -114,8 +129,20 @@ impl<Q: QueueSource> ConnectionTable<Q> {
         found.map(|(slot, _)| slot).collect()
     }
 
+    /// The connections that are being set up or torn down.
+    pub fn unsettled(&self) -> impl Iterator<Item = (Slot, &CmConnection<Q::Tag>)> {
+        (self.unsettled.iter()).map(|&slot| (slot, &self.connections[slot]))
+    }
+
+    /// The slots of those of them that `wanted` picks.
+    pub fn find_unsettled(&self, wanted: impl Fn(&CmConnection<Q::Tag>) -> bool) -> Vec<Slot> {
+        let found = self.unsettled().filter(|(_, each)| wanted(each));
+        found.map(|(slot, _)| slot).collect()
+    }
+
     /// Reserves room in the caller's queues on the id's device, and watches that device.
     pub fn reserve(&mut self, id: &Id, is_xrc: bool, tag: &Q::Tag) -> Result<Reservation> {
+        self.vacant_slot()?;
         self.reserve_on(&id.device().map_err(failed)?, is_xrc, tag)
     }
 
@@ -135,7 +162,7 @@ impl<Q: QueueSource> ConnectionTable<Q> {
             // A device that cannot report this still works.
             let _ = queues.srq().map(|srq| srq.report_when_empty());
         }
-        queues.reserve()
+        queues.reserve(Need::Link)
     }
 
     /// Gives the caller the slot's QP to send on.

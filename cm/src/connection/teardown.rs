@@ -46,6 +46,8 @@ impl<Q: QueueSource> ConnectionTable<Q> {
             let _ = connection.id.qp().map(|qp| qp.fail());
             connection.state = ConnectionState::Ending(error.clone());
             connection.deadline = Some(self.now + LAST_RECEIVE_WAIT);
+            self.unsettled.insert(slot);
+            self.has_left_initiator |= connection.initiator.is_some();
         } else {
             if connection.is_unfinished_dial() {
                 let tag = connection.tag.clone();
@@ -75,7 +77,11 @@ impl<Q: QueueSource> ConnectionTable<Q> {
     pub fn expire(&mut self) {
         let now = self.now;
         let is_due = |each: &CmConnection<_>| each.deadline.is_some_and(|deadline| deadline <= now);
-        for slot in self.find(is_due) {
+        self.unsettled.retain(|&slot| {
+            let each = &self.connections[slot];
+            each.deadline.or(each.half_open_since).is_some()
+        });
+        for slot in self.find_unsettled(is_due) {
             match self.connections.get(slot).filter(|each| is_due(each)) {
                 Some(each) if each.is_over() => self.report_ended(slot),
                 Some(each) => {
@@ -128,7 +134,7 @@ impl<Q: QueueSource> ConnectionTable<Q> {
         };
         match event {
             AsyncEvent::FirstData(qp) => {
-                for slot in self.find(|each| has_qp(each, qp)) {
+                for slot in self.find_unsettled(|each| has_qp(each, qp)) {
                     self.confirm(slot);
                 }
             }
@@ -138,7 +144,7 @@ impl<Q: QueueSource> ConnectionTable<Q> {
             ),
             AsyncEvent::LastReceive(qp) => {
                 // A QP that is not ending has failed by itself, and the caller will say why.
-                for slot in self.find(|each| has_qp(each, qp) && each.is_over()) {
+                for slot in self.find_unsettled(|each| has_qp(each, qp) && each.is_over()) {
                     self.report_ended(slot);
                 }
             }

@@ -1,5 +1,6 @@
 //! The three requests of an XRC connection.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use verbus_proto::half_open::BUSY;
@@ -9,8 +10,8 @@ use verbus_verbs::{QpCapacity, QpKind};
 use super::fallback::fall_back;
 use crate::config::{Config, XrcUse};
 use crate::connection::{
-    CmConnection, ConnectRequest, ConnectionState, ConnectionTable, IdRole, QueueSource, Queues,
-    Reservation, Slot, initiator_id, same_host,
+    CmConnection, ConnectRequest, ConnectionState, ConnectionTable, IdRole, Need, QueueSource,
+    Queues, Reservation, Slot, initiator_id, same_host,
 };
 use crate::error::{Error, ErrorKind, Result, failed, lost};
 use crate::raw::{Id, Offer, PortSpace};
@@ -140,7 +141,7 @@ impl Handshakes {
             is_waiting && (purpose, each.token) == (data.purpose, data.token)
         };
         let request = ConnectRequest { id, offer, data };
-        match table.find(expects).first() {
+        match table.find_unsettled(expects).first() {
             Some(&slot) if data.purpose == Purpose::Reverse => {
                 let outcome = take_reverse(table, slot, request);
                 table.end_on_error(slot, outcome);
@@ -180,16 +181,20 @@ impl Handshakes {
     /// Accepts the reverse connections whose initiator is up, and drops the initiators and
     /// listeners that nothing needs.
     pub fn sweep<Q: QueueSource>(&mut self, table: &mut ConnectionTable<Q>) {
-        for slot in table.find(|each| matches!(each.state, ConnectionState::AwaitingInitiator)) {
+        for slot in
+            table.find_unsettled(|each| matches!(each.state, ConnectionState::AwaitingInitiator))
+        {
             let is_live = |it: &Slot| matches!(table.connections[*it].state, ConnectionState::Live);
             if let Some(initiator) = table.connections[slot].initiator.filter(is_live) {
                 let outcome = accept_reverse(table, slot, initiator);
                 table.end_on_error(slot, outcome);
             }
         }
-        for slot in table.find(|each| each.role == IdRole::Initiator && !each.is_over()) {
-            let uses_it = |each: &CmConnection<_>| each.initiator == Some(slot) && !each.is_over();
-            if table.find(uses_it).is_empty() {
+        if std::mem::take(&mut table.has_left_initiator) {
+            let live = table.connections.iter().filter(|(_, each)| !each.is_over());
+            let in_use: HashSet<Slot> = live.filter_map(|(_, each)| each.initiator).collect();
+            let initiators = table.find(|each| each.role == IdRole::Initiator && !each.is_over());
+            for slot in initiators.into_iter().filter(|it| !in_use.contains(it)) {
                 let error = Error::new(ErrorKind::Closed, "its last connection has ended");
                 table.end(slot, error);
             }
@@ -197,7 +202,7 @@ impl Handshakes {
         let expects_request = |each: &CmConnection<_>| {
             matches!(each.role, IdRole::Bootstrap | IdRole::Reverse) && !each.is_handed_over
         };
-        if !self.listeners.is_empty() && table.find(expects_request).is_empty() {
+        if !self.listeners.is_empty() && table.find_unsettled(expects_request).is_empty() {
             self.listeners.clear();
         }
     }
@@ -243,7 +248,7 @@ fn take_reverse<Q: QueueSource>(
         Some(&initiator) => initiator,
         None => {
             let (config, tag) = (Arc::clone(&client.config), client.tag.clone());
-            let reservation = queues.reserve()?;
+            let reservation = queues.reserve(Need::Initiator)?;
             dial_back(table, IdRole::Initiator, &request, reservation, config, tag)?
         }
     };
@@ -267,7 +272,7 @@ fn take_initiator<Q: QueueSource>(
     };
     let (config, tag) = (Arc::clone(&reverse.config), reverse.tag.clone());
     let (remote, peer, queues) = (reverse.remote, reverse.peer, reverse.reserved());
-    let prepared = (queues.reserve())
+    let prepared = (queues.reserve(Need::Target))
         .and_then(|reservation| Ok((reservation, create_target(&mut request.id, queues)?)));
     let (reservation, target) = match prepared {
         Ok(prepared) => prepared,

@@ -31,6 +31,10 @@ const CREDITS_MIN: u32 = 64;
 const WINDOWS_IN_POOL: u32 = 16;
 const RENDEZVOUS_FROM_MIN: usize = 64 << 10;
 
+/// Bytes in a buffer when memory is short, and how many send buffers there are then.
+const SMALL_FRAME: u32 = 2048;
+const FEW_SEND_BUFFERS: u32 = 64;
+
 /// The most receives that a queue holds.
 const RECEIVES_MAX: u32 = 1 << 16;
 /// Bytes in one entry of an adapter's CQ.
@@ -75,7 +79,7 @@ pub struct Sizes {
     pub send_buffers: u32,
     /// Unfinished sends at which a QP is backed up.
     pub sends: u32,
-    /// The most connections of the thread.
+    /// The most connections that share them.
     pub connections: u32,
     /// Entries in the CQ.
     pub cq_depth: u32,
@@ -106,7 +110,7 @@ impl Sizes {
         let is_roomy = (capacity.locked_memory).is_none_or(|limit| limit >= ROOMY_LIMIT);
         let (frame, receives, send_buffers) = match is_roomy {
             true => (4096, 1536, 256),
-            false => (2048, 512, 64),
+            false => (SMALL_FRAME, 512, FEW_SEND_BUFFERS),
         };
         let sends = chosen.sends.unwrap_or(window);
         let sends = sends
@@ -148,6 +152,34 @@ impl Sizes {
             rendezvous_from: (bytes_in_flight(capacity) as usize)
                 .next_power_of_two()
                 .max(RENDEZVOUS_FROM_MIN),
+        }
+    }
+
+    /// How many connections to add queues for, when these and any added before hold `existing`.
+    /// Enough that the shared buffers cost each little, and that a thread has few CQs to poll.
+    pub fn connections_to_add(&self, existing: u32) -> u32 {
+        let shared = SLACK + 2 * self.credits + FEW_SEND_BUFFERS.max(2 * self.sends);
+        (2 * shared).max(existing / 4)
+    }
+
+    /// The sizes of added queues, for up to that many `connections`. Their frames are small, since
+    /// each connection reserves three.
+    pub fn added(&self, connections: u32, chosen: Chosen, capacity: &Capacity) -> Self {
+        let receives_max = (capacity.srq_depth.min(capacity.cq_depth / 2)).min(RECEIVES_MAX);
+        let shared_receives = (2 * self.credits).max(connections / 4);
+        let shared_receives = shared_receives.min(connections).min(receives_max / 4);
+        let connections = connections
+            .min((receives_max - SLACK - shared_receives) / RECEIVES_PER_CONNECTION)
+            .min((capacity.cq_depth - receives_max) / self.send_depth());
+        let receives = SLACK + shared_receives + connections * RECEIVES_PER_CONNECTION;
+        Self {
+            frame: chosen.frame.unwrap_or(SMALL_FRAME),
+            receives,
+            shared_receives,
+            send_buffers: FEW_SEND_BUFFERS.max(2 * self.sends),
+            connections,
+            cq_depth: receives + connections * self.send_depth(),
+            ..*self
         }
     }
 
@@ -250,19 +282,44 @@ mod tests {
                 receives: rng.bool().then(|| rng.u32(64..=65_536)),
                 sends: rng.bool().then(|| rng.u32(2..=1024)),
             };
-            let sizes = Sizes::new(chosen, &capacity);
-            let (sharing, queue) = match capacity.srq_depth {
-                0 => (1, capacity.qp_depth),
-                depth => (sizes.connections, depth),
-            };
-            let promised = sharing * RECEIVES_PER_CONNECTION + sizes.shared_receives + SLACK;
-            assert!(
-                sizes.connections > 0 && promised == sizes.receives,
-                "{sizes:?}"
-            );
-            assert!(sizes.receives <= queue && sizes.send_depth() <= capacity.qp_depth);
-            assert!(sizes.receives + sharing * sizes.send_depth() <= sizes.cq_depth);
-            assert!(sizes.cq_depth <= capacity.cq_depth);
+            let first = Sizes::new(chosen, &capacity);
+            assert_fits(&first, &capacity);
+            if capacity.srq_depth > 0 {
+                let connections = first.connections_to_add(rng.u32(..65_536)) >> rng.u32(..4);
+                assert_fits(&first.added(connections, chosen, &capacity), &capacity);
+            }
+        }
+    }
+
+    fn assert_fits(sizes: &Sizes, capacity: &Capacity) {
+        let (sharing, queue) = match capacity.srq_depth {
+            0 => (1, capacity.qp_depth),
+            depth => (sizes.connections, depth),
+        };
+        let promised = sharing * RECEIVES_PER_CONNECTION + sizes.shared_receives + SLACK;
+        assert!(
+            sizes.connections > 0 && promised == sizes.receives,
+            "{sizes:?}"
+        );
+        assert!(sizes.receives <= queue && sizes.send_depth() <= capacity.qp_depth);
+        assert!(sizes.receives + sharing * sizes.send_depth() <= sizes.cq_depth);
+        assert!(sizes.cq_depth <= capacity.cq_depth);
+    }
+
+    #[test]
+    fn added_queues_cost_a_connection_under_8_kib_and_stay_few() {
+        for link_rate in [SLOW.link_rate, EDR.link_rate, 4 * EDR.link_rate] {
+            let capacity = Capacity { link_rate, ..SLOW };
+            let first = sizes(capacity);
+            let (mut existing, mut sets) = (first.connections, 1);
+            while existing < 10_000 {
+                let wanted = first.connections_to_add(existing);
+                let added = first.added(wanted, Chosen::default(), &capacity);
+                let bytes = added.frame * (added.receives + added.send_buffers);
+                assert!(bytes / added.connections < 8 << 10, "{added:?}");
+                (existing, sets) = (existing + added.connections, sets + 1);
+            }
+            assert!(sets <= 13, "{sets}");
         }
     }
 }

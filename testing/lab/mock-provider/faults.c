@@ -13,6 +13,7 @@ static const char *const names[FAULT_COUNT] = {
 	[FAIL_BIND] = "fail-bind",
 	[REFUSE_JOIN] = "refuse-join",
 	[REFUSE_REDIAL] = "refuse-redial",
+	[MAX_QPS] = "max-qps",
 	[CORRUPT_RC] = "corrupt-rc",
 	[CORRUPT_READ] = "corrupt-read",
 	[CORRUPT_XRC] = "corrupt-xrc",
@@ -24,7 +25,7 @@ struct setting {
 	LIST_ENTRY(setting) link;
 	struct ibv_context *context;
 	enum fault fault;
-	/* Bytes that are still to pass unharmed. */
+	/* Bytes that are still to pass unharmed, or a limit. */
 	uint64_t spared;
 };
 
@@ -81,6 +82,12 @@ static struct setting *find_setting(struct ibv_context *context, enum fault faul
 bool has_fault(struct ibv_context *context, enum fault fault)
 {
 	return find_setting(context, fault);
+}
+
+uint64_t limit_of(struct ibv_context *context, enum fault fault)
+{
+	struct setting *setting = find_setting(context, fault);
+	return setting ? setting->spared : UINT64_MAX;
 }
 
 void corrupt(struct ibv_context *context, enum fault fault, uint64_t address, uint32_t length)

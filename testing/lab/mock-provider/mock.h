@@ -67,6 +67,7 @@ enum fault {
 	FAIL_BIND,
 	REFUSE_JOIN,
 	REFUSE_REDIAL,
+	MAX_QPS,
 	CORRUPT_RC,
 	CORRUPT_READ,
 	CORRUPT_XRC,
@@ -77,6 +78,8 @@ enum fault {
 
 void read_faults(struct ibv_context *context);
 bool has_fault(struct ibv_context *context, enum fault fault);
+/* The number after the switch, or the largest if the device does not have it. */
+uint64_t limit_of(struct ibv_context *context, enum fault fault);
 /* Flips one bit of the bytes that have just arrived, if the device has that fault. */
 void corrupt(struct ibv_context *context, enum fault fault, uint64_t address, uint32_t length);
 

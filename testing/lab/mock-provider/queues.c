@@ -14,6 +14,7 @@ struct plain_srq {
 static LIST_HEAD(, plain_qp) qps_by_number[BUCKETS];
 static LIST_HEAD(, plain_srq) srqs;
 static _Atomic bool has_disconnected;
+static _Atomic uint64_t qp_count;
 
 struct plain_qp *find_plain_qp(struct ibv_context *context, uint32_t number)
 {
@@ -67,12 +68,15 @@ struct ibv_qp *create_plain_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attr)
 	const struct ibv_qp_cap cap = attr->cap;
 	if (attr->qp_type == IBV_QPT_RC && has_disconnected && has_fault(pd->context, REFUSE_REDIAL))
 		return refuse_null(EIO, "LAB_MOCK has refuse-redial");
+	if (qp_count >= limit_of(pd->context, MAX_QPS))
+		return refuse_null(ENOMEM, "LAB_MOCK has max-qps");
 	if (check_size(cap.max_send_wr, cap.max_send_sge) || check_size(cap.max_recv_wr, cap.max_recv_sge))
 		return NULL;
 	struct ibv_qp *qp = NEXT(ibv_create_qp)(pd, attr);
 	if (!qp)
 		return NULL;
 	attr->cap = cap;
+	qp_count++;
 
 	LOCK_UNTIL_RETURN;
 	struct plain_qp *self = allocate(sizeof *self);
@@ -155,6 +159,7 @@ int destroy_plain_qp(struct ibv_qp *qp)
 	erase_requests(&self->sends);
 	erase_requests(&self->receives);
 	free(self);
+	qp_count--;
 	return error;
 }
 

@@ -184,6 +184,57 @@ fn a_connection_past_the_limit_is_refused_and_the_rest_carry_on() {
     );
 }
 
+/// With this limit a thread's first queues hold 128 connections.
+const TIGHT_LIMIT: u64 = 64 << 20;
+
+fn adds_queues_and_gives_them_back(scheme: &str) {
+    limit_locked_memory(TIGHT_LIMIT);
+    let not_ready = not_ready_count();
+    let (mut server, address) = listener(&format!("{scheme}://{IP}:PORT?liveness=600s"));
+    let mut client = Host::new();
+    connect(&mut server, &mut client, &address, 1);
+    exchange(&mut server, &mut client, 8, 8);
+    let with_one = registered_bytes();
+    for _ in 0..5 {
+        connect(&mut server, &mut client, &address, 26);
+        exchange(&mut server, &mut client, 8, 8);
+    }
+    assert!(registered_bytes() > with_one && not_ready_count() == not_ready);
+    // The first link has had one more exchange than any other.
+    assert_eq!(client.close(|peer| peer.sent < 48), 130);
+    until([&mut server, &mut client], |[server, _]| {
+        server.close(|peer| peer.down.is_some());
+        server.peers.len() == 1 && registered_bytes() == with_one
+    });
+    exchange(&mut server, &mut client, 8, 8);
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn queues_are_added_as_connections_come_and_go_with_them() {
+    adds_queues_and_gives_them_back("rdma");
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn xrc_queues_are_added_as_connections_come_and_go_with_them() {
+    adds_queues_and_gives_them_back("rdma+xrc");
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn the_devices_limit_of_queue_pairs_is_explained_at_both_ends() {
+    // Both ends are in this process, so the third client gets one and its server none.
+    verbus_lab::mock("max-qps=5");
+    let ((mut server, address), mut client) = (listener(&format!("rdma://{IP}:PORT")), Host::new());
+    connect(&mut server, &mut client, &address, 2);
+    let words = ["limit of queue pairs", "rdma+ud://"];
+    let refusal = client.refusal(&address, ServiceId::Stream);
+    assert_says(refusal, ErrorKind::Refused, &words);
+    exchange(&mut server, &mut client, 8, 8);
+    assert_says(server.warnings.remove(0), ErrorKind::Exhausted, &words);
+}
+
 #[test]
 #[ignore = "needs the lab"]
 fn a_64_kib_lock_limit_is_explained() {
@@ -225,7 +276,7 @@ fn four_threads_fit_in_8_mib_and_send_large_frames_in_pieces() {
 #[test]
 #[ignore = "needs the lab"]
 fn xrc_clients_that_have_sent_are_not_taken_for_half_open() {
-    // Room for 17 connections, of which four may be half-open. Each client takes two.
+    // Room for 17 connections, of which four may be half-open.
     let (mut server, address) = listener(&format!("rdma+xrc://{IP}:PORT?receives=96"));
     let clients = [(); 4].map(|()| {
         let mut client = Host::new();

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use verbus_cm::error::check_not_loopback;
-use verbus_cm::{QueueSource, Slot, device, xrc};
+use verbus_cm::{Slot, device, xrc};
 use verbus_proto::stream::log::Block;
 use verbus_verbs::Device;
 
@@ -92,7 +92,7 @@ impl Fabric for RdmaFabric {
         if let [device] = &devices[..] {
             origin.server = Some(address.with_port(port).socket);
             let is_xrc = address.scheme == Scheme::Xrc && device.limits().xrc;
-            self.queues.queues(device, is_xrc, &origin)?;
+            self.queues.prepare(device, is_xrc, &origin)?;
         }
         if let Some(warning) = warning {
             (self.engine.inbox).send(ControlEvent::Warning(request_id, warning));

@@ -28,16 +28,20 @@ pub fn chosen(options: &Options) -> Chosen {
     }
 }
 
-pub fn for_device(device: &Device, chosen: Chosen) -> Sizes {
+pub fn capacity(device: &Device) -> Capacity {
     let limits = device.limits();
-    let capacity = Capacity {
+    Capacity {
         link_rate: link_rate(device),
         locked_memory: locked_memory_limit(),
         qp_depth: limits.qp_depth,
         cq_depth: limits.cq_depth,
         srq_depth: limits.srq_depth,
-    };
-    Sizes::new(chosen, &capacity)
+    }
+}
+
+/// The sizes of a thread's first queues on the device.
+pub fn for_device(device: &Device, chosen: Chosen) -> Sizes {
+    Sizes::new(chosen, &capacity(device))
 }
 
 /// Fails unless rendezvous frames may have `bytes` more registered, under the locked-memory `limit`.

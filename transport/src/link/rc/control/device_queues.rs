@@ -1,6 +1,7 @@
 //! The CQ, SRQ and buffers that one thread's links on one device share.
 //!
-//! On a device with no SRQ, each connection gets a set of its own.
+//! Sets of them are added as connections come, and go with their last. On a device with no SRQ,
+//! each connection gets a set of its own.
 
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
@@ -15,12 +16,15 @@ use verbus_verbs::{
 };
 
 use crate::config::Options;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::link::rc::channel::{Channel, ControlEvent, LinkOrigin};
 use crate::link::rc::sizes;
 use crate::link::rc::state::PolledQueues;
 use crate::runtime::discovery::DiscoveryDir;
 use crate::util::lock;
+
+/// The fewest connections that queues are added for, when locked memory is short.
+const ADDED_MIN: u32 = 16;
 
 /// What kind of SRQ the queues have.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -42,6 +46,16 @@ struct Spec {
 }
 
 impl Spec {
+    fn of(is_xrc: bool, origin: &LinkOrigin) -> Self {
+        let options = &origin.address.options;
+        let kind = match (is_xrc, origin.server) {
+            (false, _) => SrqKind::Rc,
+            (true, Some(server)) if options.lanes > 1 => SrqKind::XrcLanes(server),
+            (true, _) => SrqKind::Xrc,
+        };
+        Self::new(kind, options)
+    }
+
     fn new(kind: SrqKind, options: &Options) -> Self {
         Self {
             kind,
@@ -61,20 +75,53 @@ struct DeviceQueues {
     buffers: Vec<Buffer>,
     /// If so they take no more connections, and are dropped after their last.
     is_closed: bool,
+    /// Whether they were made because the first were full. If so they too go with their last.
+    is_added: bool,
     _domain_file: Option<LockFile>,
 }
 
 impl DeviceQueues {
-    fn new(id: usize, device: &Arc<Device>, spec: Spec) -> Result<Self> {
-        let (kind, sizes) = (spec.kind, sizes::for_device(device, spec.chosen));
-        let pd = Pd::with_ordering(device, spec.is_relaxed).map_err(failed)?;
+    fn first(id: usize, device: &Arc<Device>, spec: Spec) -> Result<Self> {
+        Self::new(id, device, spec, sizes::for_device(device, spec.chosen))
+    }
+
+    /// Queues for connections beyond the `existing` ones: for fewer, if memory is short.
+    fn added(id: usize, device: &Arc<Device>, spec: Spec, existing: u32) -> Result<Self> {
+        let capacity = sizes::capacity(device);
+        let first = Sizes::new(spec.chosen, &capacity);
+        let mut connections = first.connections_to_add(existing);
+        loop {
+            let sizes = first.added(connections, spec.chosen, &capacity);
+            connections /= 2;
+            match Self::new(id, device, spec, sizes) {
+                Ok(made) => {
+                    return Ok(Self {
+                        is_added: true,
+                        ..made
+                    });
+                }
+                Err(error) if error.kind() == ErrorKind::Exhausted && connections >= ADDED_MIN => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    fn new(id: usize, device: &Arc<Device>, spec: Spec, sizes: Sizes) -> Result<Self> {
+        let kind = spec.kind;
+        let pd = Pd::shared(device, spec.is_relaxed).map_err(failed)?;
         // The pool comes first: of all the ways to pass the limit, its error gives the whole need.
         let class = SizeClass {
             size: sizes.frame,
             count: sizes.receives + sizes.send_buffers,
         };
         let mut pool = pd.pool(&[class], Access::Local).map_err(not_locked)?;
-        let cq = Cq::on_vector(device, sizes.cq_depth, spec.vector).map_err(failed)?;
+        let cq_depth = match kind {
+            SrqKind::Rc => sizes.cq_depth,
+            // Each connection may have an initiator too.
+            _ => sizes.cq_depth + sizes.connections * sizes.send_depth(),
+        };
+        let cq = Cq::on_vector(device, cq_depth.min(device.limits().cq_depth), spec.vector)
+            .map_err(failed)?;
         let domain_file = match kind {
             SrqKind::XrcLanes(server) => Some(with_lanes(server, LaneRegistry::xrc_domain_file)?),
             _ => None,
@@ -99,13 +146,18 @@ impl DeviceQueues {
                 receive_len: sizes.frame,
                 send_depth: sizes.send_depth(),
                 connections_max: sizes.connections,
-                connections: 0.into(),
+                connections: Default::default(),
             }),
             spec,
             sizes,
             buffers: std::iter::from_fn(|| pool.take(0)).collect(),
+            is_added: false,
             _domain_file: domain_file,
         })
+    }
+
+    fn is_for(&self, device: &Arc<Device>, spec: Spec) -> bool {
+        self.spec == spec && Arc::ptr_eq(self.queues.device(), device)
     }
 
     /// Posts the receives, and returns the event that gives the engine its half.
@@ -127,7 +179,7 @@ pub fn open_queues(
     is_xrc: bool,
 ) -> Result<(Arc<Queues>, Box<dyn std::any::Any>)> {
     let kind = if is_xrc { SrqKind::Xrc } else { SrqKind::Rc };
-    let mut made = DeviceQueues::new(0, device, Spec::new(kind, options))?;
+    let mut made = DeviceQueues::first(0, device, Spec::new(kind, options))?;
     let receives = made.queues.srq().cloned().map(RecvQueue::shared);
     let polled = receives.map(|receives| made.start(receives)).transpose()?;
     Ok((made.queues, Box::new(polled)))
@@ -168,7 +220,17 @@ impl QueueSets {
             return Ok(());
         }
         // A privileged process may pass the limit, so only trying tells.
-        DeviceQueues::new(0, device, spec).map(drop)
+        DeviceQueues::first(0, device, spec).map(drop)
+    }
+
+    /// Makes a listener's queues, unless the thread has them already.
+    pub fn prepare(&mut self, device: &Arc<Device>, is_xrc: bool, tag: &LinkOrigin) -> Result<()> {
+        let spec = Spec::of(is_xrc, tag);
+        let is_in_use = |it: &DeviceQueues| it.is_for(device, spec) && !it.queues.is_unused();
+        if lock(&self.made).iter().flatten().any(is_in_use) {
+            return Ok(());
+        }
+        self.queues(device, is_xrc, tag).map(drop)
     }
 
     pub(super) fn sizes(&self, queues: &Queues) -> Sizes {
@@ -184,10 +246,10 @@ impl QueueSets {
         Ok(())
     }
 
-    /// Drops the closed queues whose last connection has gone.
+    /// Drops the closed and the added queues whose last connection has gone.
     pub(super) fn retire_closed(&self) {
         for entry in lock(&self.made).iter_mut() {
-            let gone = entry.take_if(|it| it.is_closed && it.queues.is_unused());
+            let gone = entry.take_if(|it| (it.is_closed || it.is_added) && it.queues.is_unused());
             if let Some(gone) = gone.filter(|it| it.buffers.is_empty()) {
                 self.inbox.send(ControlEvent::Retire(gone.queues.id));
             }
@@ -204,31 +266,30 @@ impl QueueSource for QueueSets {
         is_xrc: bool,
         tag: &LinkOrigin,
     ) -> Result<Arc<Queues>> {
-        let options = &tag.address.options;
-        let kind = match (is_xrc, tag.server) {
-            (false, _) => SrqKind::Rc,
-            (true, Some(server)) if options.lanes > 1 => SrqKind::XrcLanes(server),
-            (true, _) => SrqKind::Xrc,
-        };
-        let (mut made, spec) = (lock(&self.made), Spec::new(kind, options));
-        let mut busy = 0;
+        let (mut made, spec) = (lock(&self.made), Spec::of(is_xrc, tag));
+        let (mut existing, mut has_first) = (0, false);
         for each in made.iter_mut().flatten() {
-            if each.spec != spec || !Arc::ptr_eq(each.queues.device(), device) {
+            if !each.is_for(device, spec) {
                 continue;
             }
             // Those that were made while the port had no link are too small for it.
             let is_unused = each.queues.is_unused();
             each.is_closed |= is_unused && each.sizes != sizes::for_device(device, spec.chosen);
-            if !each.is_closed {
+            let count = each.queues.connection_count();
+            if !each.is_closed && count < each.sizes.connections {
                 return Ok(Arc::clone(&each.queues));
             }
-            busy += u32::from(!is_unused);
-            if busy >= each.sizes.connections {
-                return Err(too_many_connections(busy));
+            existing += count;
+            has_first |= !each.is_closed && !each.is_added;
+            if spec.chosen.receives.is_some() && existing >= each.sizes.connections {
+                return Err(too_many_connections(existing));
             }
         }
         let id = made.iter().position(Option::is_none).unwrap_or(made.len());
-        let mut new = DeviceQueues::new(id, device, spec)?;
+        let mut new = match has_first {
+            true => DeviceQueues::added(id, device, spec, existing)?,
+            false => DeviceQueues::first(id, device, spec)?,
+        };
         let queues = Arc::clone(&new.queues);
         if let Some(srq) = queues.srq() {
             self.inbox

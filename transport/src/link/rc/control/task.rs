@@ -101,7 +101,8 @@ impl ControlTask {
                     self.manager.disconnect(slot, error);
                 }
                 self.rendezvous.add(slot, &queues.pd, &qp);
-                let qp = SendQp::new(qp, &queues, &origin.address.options);
+                let mut qp = SendQp::new(qp, &queues, &origin.address.options);
+                qp.shrink(slot);
                 ControlEvent::SendQp(slot, Box::new(qp))
             }
             ManagerEvent::Connected(slot, connected) => {

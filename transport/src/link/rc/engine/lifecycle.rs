@@ -140,14 +140,13 @@ impl Engine {
             return false;
         };
         send_qp.has_failed = true;
-        for link in self
-            .links
-            .iter_mut()
-            .flatten()
-            .filter(|link| link.open_send_qp == slot)
-        {
-            link.shut(Some(send_qp));
-        }
+        // Only an initiator, which has no link in its slot, serves any other.
+        let users = match self.links[slot] {
+            Some(_) => slot..slot + 1,
+            None => 0..self.links.len(),
+        };
+        let links = self.links[users].iter_mut().flatten();
+        (links.filter(|link| link.open_send_qp == slot)).for_each(|link| link.shut(Some(send_qp)));
         true
     }
 
@@ -339,6 +338,8 @@ impl Engine {
                 != acknowledged_to
             {
                 send_qp.silence = Duration::ZERO;
+            } else {
+                send_qp.shrink(slot);
             }
             send_qp.silence += interval;
             if send_qp.silence >= send_qp.liveness / TICKS * LOST_AFTER {

@@ -8,8 +8,11 @@ use verbus_proto::rc::RENDEZVOUS_SLOTS;
 use verbus_verbs::{Qp, RemoteSrq, SendQueue};
 
 use crate::config::Options;
-use verbus_cm::Queues;
+use verbus_cm::{Queues, Slot};
 use verbus_proto::rc::sizes::{CONTROL_SENDS, EXTRA_SENDS};
+
+/// So many of a thread's QPs keep their tables while idle, and so never allocate.
+const ROOMY_SLOTS: Slot = 64;
 
 pub struct SendQp {
     pub sends: SendQueue,
@@ -45,6 +48,13 @@ impl SendQp {
             acknowledged_at_tick: 0,
             liveness: options.liveness,
             silence: Duration::ZERO,
+        }
+    }
+
+    /// Gives back what an idle QP does not need, unless it is one of the thread's first.
+    pub fn shrink(&mut self, slot: Slot) {
+        if slot >= ROOMY_SLOTS {
+            self.sends.shrink();
         }
     }
 
