@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use verbus_proto::history;
-use verbus_proto::rc::{self, ConnectData, Descriptor, Flow, LinkName, Refusal, RendezvousClass};
+use verbus_proto::rc::{self, ConnectData, Descriptor, Flow, LinkName, Refusal};
 use verbus_proto::retransmit::packet::{Heartbeat, Offer};
 use verbus_proto::sidr;
 use verbus_proto::stream::cursor::write_bind;
@@ -144,8 +144,6 @@ fn proofs() -> Examples {
 
 fn rendezvous_header(flow: &mut Flow) -> Vec<u8> {
     flow.rendezvous_fetched();
-    flow.want_rendezvous(RendezvousClass::holding(1 << 20));
-    flow.take_rendezvous(RendezvousClass::holding(512 << 10));
     flow.send_rendezvous().to_bytes().to_vec()
 }
 

@@ -62,7 +62,7 @@ impl World {
             0 if end.to_send > 0 && end.flow.credit() > 0 => {
                 let header = if self.random.u8(..100) >= self.rendezvous_percent {
                     end.flow.send_frame()
-                } else if end.flow.free_rendezvous_slot().is_some() {
+                } else if end.flow.has_rendezvous_slot() {
                     end.flow.send_rendezvous()
                 } else {
                     return true;

@@ -37,6 +37,8 @@ pub struct PortStatus {
     pub active: bool,
     /// Payload bytes in one packet.
     pub mtu: u32,
+    /// Bytes in the longest request.
+    pub message_max: u32,
     /// Whether it speaks RoCE or iWARP rather than InfiniBand.
     pub is_ethernet: bool,
 }
@@ -176,6 +178,7 @@ impl Device {
         Ok(PortStatus {
             active: port.state == sys::ibv_port_state::IBV_PORT_ACTIVE,
             mtu: 128 << port.active_mtu.min(sys::ibv_mtu::IBV_MTU_4096),
+            message_max: port.max_msg_sz,
             is_ethernet: port.link_layer == LINK_LAYER_ETHERNET,
         })
     }

@@ -1,12 +1,13 @@
 //! Owning wrappers over libibverbs.
 //!
 //! Children keep their parents alive, so objects may be dropped in any order and on any thread.
-//! A buffer that is posted belongs to its [`SendQueue`] or [`RecvQueue`] until a completion
+//! A buffer or a span that is posted belongs to its [`SendQueue`] or [`RecvQueue`] until a completion
 //! returns it; if the queue is dropped first, the buffer lives until the device has let go.
 //!
 //! Internal to verbus; not a stable interface.
 
 mod cq;
+mod custody;
 mod datagram;
 mod device;
 mod error;
@@ -18,6 +19,7 @@ mod memory;
 mod probe;
 mod qp;
 mod recv;
+mod registered;
 mod send;
 mod srq;
 pub mod sys;
@@ -39,7 +41,8 @@ pub use memory::{Access, Pd, locked_memory_limit, registered_bytes};
 pub use probe::ProbeMemory;
 pub use qp::{Qp, QpCapacity, QpConfig, QpKind, inline_max};
 pub use recv::RecvQueue;
+pub use registered::Registered;
 pub use send::{ConnectedPeer, Remote, RemoteSrq, SendQueue, SendTarget};
 pub use srq::Srq;
-pub use window::{Bindable, Owner, Windows};
+pub use window::{Binding, Rights, Window};
 pub use xrc::XrcDomain;

@@ -2,15 +2,15 @@
 
 use std::any::Any;
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::sync::Arc;
 use std::{mem, ptr};
 
 use verbus_mempool::Buffer;
 
+use crate::custody::Custody;
 use crate::sys::{self, ibv_send_flags as flags, ibv_wr_opcode as opcode};
 use crate::work_id::QueueId;
-use crate::{Bindable, Completion, Error, Owner, Qp, Result, Status, Windows};
+use crate::{Binding, Completion, Error, Qp, Registered, Result, Status, Window};
 
 /// The most requests behind one doorbell.
 const CHAIN_LEN: usize = 16;
@@ -101,8 +101,8 @@ struct Held {
 /// Staging a request with no [`room`](Self::room) panics. A failed post moves the QP to the
 /// error state and is reported by this and every later `flush`.
 pub struct SendQueue {
-    // Declared first: a device may refuse to destroy a QP that has an open window.
-    windows: Windows,
+    /// Made at first use.
+    custody: Option<Box<Custody>>,
     qp: Arc<Qp>,
     raw: *mut sys::ibv_qp,
     id: QueueId,
@@ -119,8 +119,10 @@ pub struct SendQueue {
     /// The position of the next request to signal.
     signal_at: u32,
     signal_interval: u32,
-    /// The position after the last request that closes a window.
-    closed_to: u32,
+    /// The positions after the last request that opens or closes a window, and after the last READ
+    /// of a span.
+    windows_to: u32,
+    reads_to: Option<u32>,
     /// Oldest first. Inline sends hold nothing and have no entry.
     held: VecDeque<Held>,
     /// Of [`CHAIN_LEN`], or of one after [`SendQueue::shrink`].
@@ -142,7 +144,7 @@ impl SendQueue {
         let mut inline_request = SendRequest::blank();
         (inline_request.work.opcode, inline_request.work.num_sge) = (opcode::IBV_WR_SEND, 1);
         Self {
-            windows: Windows::default(),
+            custody: None,
             inline_request,
             raw: qp.as_raw(),
             is_iwarp: qp.is_iwarp(),
@@ -157,7 +159,8 @@ impl SendQueue {
             probe: None,
             signal_at: signal_interval - 1,
             signal_interval,
-            closed_to: 0,
+            windows_to: 0,
+            reads_to: None,
             held: VecDeque::with_capacity(depth as usize),
             chain: SendRequest::chain(CHAIN_LEN),
             chain_len: 0,
@@ -228,7 +231,7 @@ impl SendQueue {
         self.chain_len > 0
     }
 
-    /// Whether any request that has not ended has a buffer.
+    /// Whether any request that has not ended has a buffer or a span.
     #[inline]
     pub fn holds_buffers(&self) -> bool {
         !self.held.is_empty()
@@ -346,51 +349,101 @@ impl SendQueue {
         };
     }
 
-    /// The QP's windows.
-    #[inline]
-    pub fn windows(&self) -> &Windows {
-        &self.windows
+    /// Stages an RDMA READ that fills `into`, on an RC connection.
+    ///
+    /// # Panics
+    /// If the span is not writable.
+    pub fn read_span(&mut self, into: Registered, from: Remote) {
+        assert!(into.span().is_writable());
+        self.stage_span(opcode::IBV_WR_RDMA_READ, 0, into, from);
+        self.reads_to = Some(self.staged_to);
     }
 
-    /// Gives an RC QP windows of its protection domain, if it has none yet.
-    pub fn give_windows(&mut self, windows: Windows) {
-        if self.windows.is_empty() {
-            self.windows = windows;
-        }
+    /// Stages an RDMA WRITE of `from`, on an RC connection. It waits for earlier READs of spans,
+    /// which could otherwise see its bytes.
+    pub fn write_span(&mut self, from: Registered, to: Remote) {
+        let is_reading = (self.reads_to.take()).is_some_and(|it| !self.has_completed(it));
+        let fence = flags::IBV_SEND_FENCE.0 * u32::from(is_reading);
+        self.stage_span(opcode::IBV_WR_RDMA_WRITE, fence, from, to);
     }
 
-    /// Stages the opening of a free window, through which this QP's peer and no other can read
-    /// `range`. `owner` is kept until the window has closed.
-    pub fn open_window(
-        &mut self,
-        memory: &Arc<Bindable>,
-        range: Range<usize>,
-        owner: Owner,
-    ) -> Remote {
-        let bind = self.windows.open(memory, range, owner);
-        let remote = Remote {
-            address: bind.bind_info.addr,
-            key: bind.rkey,
+    fn stage_span(&mut self, opcode: opcode::Type, flags: u32, local: Registered, at: Remote) {
+        let position = self.staged_to;
+        let work = self.stage(opcode, flags, local.entry(), None, &ConnectedPeer);
+        work.wr.rdma = sys::rdma_t {
+            remote_addr: at.address,
+            rkey: at.key,
         };
+        self.held.push_back(Held {
+            position,
+            buffer: None,
+            _destination: None,
+        });
+        self.custody().spans.push_back((position, local));
+    }
+
+    fn custody(&mut self) -> &mut Custody {
+        self.custody.get_or_insert_default()
+    }
+
+    /// Stages the opening of a window, for this RC QP's peer and no other. Its memory is kept until
+    /// it has closed.
+    pub fn open_window(&mut self, binding: Binding) {
         let work = self.stage(opcode::IBV_WR_BIND_MW, 0, NOTHING, None, &ConnectedPeer);
-        work.bind_mw_tso_union.bind_mw = bind;
+        work.bind_mw_tso_union.bind_mw = binding.request();
         // Soft-RoCE refuses the request if this is left over from another.
         work.imm_data_invalidated_rkey_union.invalidated_rkey = 0;
-        remote
+        self.windows_to = self.staged_to;
+        self.custody().open.insert(binding.remote().key, binding);
     }
 
-    /// Stages the signalled closing of the oldest open window.
-    pub fn close_window(&mut self) {
-        let key = self.windows.close(self.staged_to);
+    /// Stages the signalled closing of the window with this key, if it is open.
+    pub fn close_window(&mut self, key: u32) {
+        let (position, custody) = (self.staged_to, self.custody());
+        let Some(binding) = custody.open.remove(&key) else {
+            return;
+        };
+        custody.closing.push_back((position, binding));
         self.signal_next();
         let work = self.stage(opcode::IBV_WR_LOCAL_INV, 0, NOTHING, None, &ConnectedPeer);
         work.imm_data_invalidated_rkey_union.invalidated_rkey = key;
-        self.closed_to = self.staged_to;
+        self.windows_to = self.staged_to;
     }
 
-    /// Whether the last request closes a window.
-    pub fn has_just_closed(&self) -> bool {
-        self.closed_to == self.staged_to
+    /// Whether the last request opens or closes a window.
+    pub fn has_just_changed_window(&self) -> bool {
+        self.windows_to == self.staged_to
+    }
+
+    /// Whether the closing of a window has yet to complete.
+    pub fn is_closing_windows(&self) -> bool {
+        (self.custody.as_ref()).is_some_and(|it| !it.closing.is_empty())
+    }
+
+    /// The windows that completions have shown to be closed.
+    pub fn take_closed_windows(&mut self) -> impl Iterator<Item = Window> {
+        self.custody.iter_mut().flat_map(|it| it.closed.drain(..))
+    }
+
+    /// Whether the device or the peer may use any span.
+    pub fn holds_spans(&self) -> bool {
+        self.custody.as_ref().is_some_and(|it| !it.is_empty())
+    }
+
+    /// Gives back the tables of spans and windows, if they are empty.
+    pub fn shrink_custody(&mut self) {
+        self.custody.take_if(|it| it.is_empty());
+    }
+
+    /// Fails the QP if it has windows, and lets their memory go.
+    pub fn destroy_windows(&mut self) {
+        if let Some(custody) = self.custody.as_mut().filter(|it| !it.is_empty()) {
+            // First, so that no request of either end is still at work on them.
+            let _ = self.qp.fail();
+            custody.destroy_windows();
+            // A staged request may name one.
+            self.chain_len = 0;
+        }
     }
 
     /// Counts a request, and returns its position and the flag that signals it, or 0.
@@ -463,7 +516,7 @@ impl SendQueue {
         let requests = self.chain.as_mut_ptr();
         let mut next = ptr::null_mut();
         // SAFETY: `chain_len` is within the chain. Each request names bytes that are inline and
-        // still borrowed, or a buffer that `held` keeps until the request has ended.
+        // still borrowed, or memory that `held` or `custody` keeps until the request has ended.
         let status = unsafe {
             for index in (0..mem::take(&mut self.chain_len)).rev() {
                 let request = requests.add(index);
@@ -507,7 +560,9 @@ impl SendQueue {
             if is_probe || self.probe_read.is_none() {
                 self.acknowledged_to = position.wrapping_add(1);
             }
-            self.windows.settle(position);
+        }
+        if let Some(custody) = &mut self.custody {
+            custody.settle(position, completion.status() == Status::SUCCESS);
         }
         while (self.held.front())
             .is_some_and(|held| position.wrapping_sub(held.position) as i32 >= 0)
@@ -554,6 +609,11 @@ impl SendQueue {
 
 impl Drop for SendQueue {
     fn drop(&mut self) {
+        // A device may refuse to destroy a QP that has an open window.
+        self.destroy_windows();
+        if let Some(custody) = self.custody.take().filter(|it| !it.is_empty()) {
+            self.qp.dependents.keep(custody);
+        }
         if !self.held.is_empty() {
             self.qp.dependents.keep(mem::take(&mut self.held));
         }

@@ -5,26 +5,26 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use verbus_mempool::Buffer;
+use verbus_mempool::user::Owner;
 
 use crate::sys::{self, ibv_qp_attr_mask as mask, ibv_qp_state as state};
 use crate::{
-    Bindable, CompletionBatch, Cq, Pd, Qp, QpCapacity, QpConfig, QpKind, Result, SendQueue, Status,
-    Windows,
+    CompletionBatch, Cq, Pd, Qp, QpCapacity, QpConfig, QpKind, Registered, Result, Rights, SendQueue, Status,
+    Window,
 };
 
 /// Binding takes microseconds on an adapter.
 const TIMEOUT: Duration = Duration::from_secs(2);
 
-impl Windows {
-    /// Makes `count` windows for the connected QP `qp` of `pd`, if its device can bind them.
-    pub fn for_qp(pd: &Arc<Pd>, qp: &Qp, count: usize) -> io::Result<Self> {
-        let windows = Self::new(pd, count)?;
+impl Window {
+    /// Makes one for the connected QP `qp` of `pd`, if its device can bind it.
+    pub fn for_qp(pd: &Arc<Pd>, qp: &Qp) -> io::Result<Self> {
+        let window = Self::new(pd)?;
         // If the trial cannot be set up, nothing speaks against the windows.
         let trial = || try_binding(pd, qp).ok().flatten();
         match pd.device().bind_fault.get_or_init(trial) {
             Some(fault) => Err(io::Error::new(io::ErrorKind::Unsupported, fault.clone())),
-            None => Ok(windows),
+            None => Ok(window),
         }
     }
 }
@@ -33,10 +33,11 @@ impl Windows {
 fn try_binding(pd: &Arc<Pd>, like: &Qp) -> io::Result<Option<String>> {
     let cq = Cq::new(pd.device(), 4)?;
     let mut sends = SendQueue::new(ready_qp(pd, &cq, like)?);
-    let memory = Bindable::new(pd, &Buffer::unregistered(4096)?)?;
-    sends.give_windows(Windows::new(pd, 1)?);
-    sends.open_window(&memory, 0..1, None);
-    sends.close_window();
+    let span = Owner::from(vec![0]).span(0..1).expect("nothing writes it");
+    let binding = Window::new(pd)?.on(Registered::new(pd, &span)?, Rights::READ);
+    let key = binding.remote().key;
+    sends.open_window(binding);
+    sends.close_window(key);
     if let Err(error) = sends.flush() {
         return Ok(Some(format!("binding one is refused: {error}")));
     }

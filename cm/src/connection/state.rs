@@ -163,7 +163,8 @@ impl<T> CmConnection<T> {
         let limits = queues.device().limits();
         let reads = match queues.xrc {
             Some(_) => 0,
-            None => self.config.reads,
+            // Probes are READs on iWARP.
+            None => (self.config.reads).max(queues.device().is_iwarp().into()),
         };
         let (issued, served) = offer.map_or((u8::MAX, u8::MAX), |offer| {
             (offer.reads_issued, offer.reads_served)

@@ -6,7 +6,7 @@ use super::{HEADER_LEN, LinkName};
 use crate::error::{Error, ErrorKind};
 
 /// The version of everything in this module, headers included.
-pub const VERSION: u8 = 1;
+pub const VERSION: u8 = 2;
 
 /// The least that a link's receives must hold: a header, and a frame that can name any topic.
 pub const RECEIVE_LEN_MIN: usize = HEADER_LEN + 384;
@@ -219,7 +219,7 @@ mod tests {
     #[test]
     fn another_version_is_refused_with_both_numbers() {
         let reason = ConnectData::parse(b"vb\x09").unwrap_err();
-        assert!(reason.contains("versions 1 and 9"), "{reason}");
+        assert!(reason.contains("versions 2 and 9"), "{reason}");
         let refusal = Refusal::Incompatible(reason);
         assert_eq!(
             Refusal::parse(&padded(refusal.to_bytes(), 148)),

@@ -7,9 +7,9 @@
 
 use std::fmt;
 
-use super::{CreditPool, Header, Kind, LinkName, RendezvousClass};
+use super::{CreditPool, Header, Kind, LinkName};
 
-/// The rendezvous frames that may be announced and not yet fetched.
+/// The offers that may be made and not yet fetched.
 pub const RENDEZVOUS_SLOTS: u8 = 4;
 
 /// A rule that the peer broke.
@@ -57,6 +57,7 @@ pub struct Flow {
     extra: u32,
     extra_max: u32,
     rendezvous_sent: u8,
+    rendezvous_received: u8,
     /// What the peer's `UPDATE_SEEN` will be once it has all our updates.
     update_sent: bool,
     received_at_tick: u16,
@@ -82,6 +83,7 @@ impl Flow {
             extra: 0,
             extra_max: window_max.clamp(1, Self::WINDOW_MAX) - 1,
             rendezvous_sent: 0,
+            rendezvous_received: 0,
             update_sent: false,
             received_at_tick: 0,
             must_send_first: false,
@@ -89,11 +91,6 @@ impl Flow {
             must_reclaim: false,
             must_return: false,
         }
-    }
-
-    /// The most frames that the peer can have been allowed at once.
-    pub fn window_max(&self) -> usize {
-        self.extra_max as usize + 1
     }
 
     /// Makes this end send first, even with nothing to say.
@@ -164,11 +161,18 @@ impl Flow {
         let kind = header.kind().ok_or(Violation("an unknown kind of frame"))?;
         if self.rendezvous_sent.wrapping_sub(header.fetched()) > self.rendezvous_unfetched() {
             return Err(Violation(
-                "a receipt for rendezvous frames that were never sent",
+                "a receipt for offers that were never made",
             ));
         }
         match kind {
-            Kind::Frame | Kind::Rendezvous => self.take_credits(1)?,
+            Kind::Frame => self.take_credits(1)?,
+            Kind::Rendezvous => {
+                if self.rendezvous_received.wrapping_sub(self.next.fetched()) >= RENDEZVOUS_SLOTS {
+                    return Err(Violation("too many offers"));
+                }
+                self.take_credits(1)?;
+                self.rendezvous_received = self.rendezvous_received.wrapping_add(1);
+            }
             Kind::Return => {
                 let count = body
                     .first_chunk()
@@ -305,54 +309,28 @@ impl Flow {
         credit_pool.take_back(&mut self.extra, extra);
     }
 
-    /// Tells the peer, with the next frame, that frames of `class` are waiting.
-    pub fn want_rendezvous(&mut self, class: RendezvousClass) {
-        self.next.raise_class(Header::WANTS, class);
+    /// Whether the peer has fetched enough offers for another to be made.
+    pub fn has_rendezvous_slot(&self) -> bool {
+        self.rendezvous_unfetched() < RENDEZVOUS_SLOTS
     }
 
-    /// The largest frames that the peer has had to send.
-    pub fn peer_wants_rendezvous(&self) -> RendezvousClass {
-        self.heard.class(Header::WANTS)
-    }
-
-    /// Tells the peer that this end has buffers of `class` to fetch into.
-    pub fn take_rendezvous(&mut self, class: RendezvousClass) {
-        self.next.raise_class(Header::TAKES, class);
-    }
-
-    /// The largest frames that this end can fetch.
-    pub fn takes_rendezvous(&self) -> RendezvousClass {
-        self.next.class(Header::TAKES)
-    }
-
-    /// The largest frames that the peer can fetch.
-    pub fn peer_takes_rendezvous(&self) -> RendezvousClass {
-        self.heard.class(Header::TAKES)
-    }
-
-    /// The next rendezvous frame's slot, if the peer has fetched the last one that had it.
-    pub fn free_rendezvous_slot(&self) -> Option<usize> {
-        (self.rendezvous_unfetched() < RENDEZVOUS_SLOTS)
-            .then_some((self.rendezvous_sent % RENDEZVOUS_SLOTS).into())
-    }
-
-    /// Spends a credit and that slot on a descriptor, and returns its header.
+    /// Spends a credit and that slot on an offer, and returns its header.
     pub fn send_rendezvous(&mut self) -> Header {
         self.rendezvous_sent = self.rendezvous_sent.wrapping_add(1);
         self.send_frame().with_kind(Kind::Rendezvous)
     }
 
-    /// Notes that a rendezvous frame has been read from the peer. It needs its [`Flow::release`] later.
+    /// Notes that the oldest offer's body has been read from the peer, or is not wanted.
     pub fn rendezvous_fetched(&mut self) {
         self.next.count_fetched();
     }
 
-    /// Whether the peer has read every rendezvous frame.
+    /// Whether the peer has fetched every offer.
     pub fn is_rendezvous_delivered(&self) -> bool {
         self.rendezvous_unfetched() == 0
     }
 
-    /// How many rendezvous frames the peer has yet to read.
+    /// How many offers the peer has yet to fetch.
     #[inline]
     pub fn rendezvous_unfetched(&self) -> u8 {
         self.rendezvous_sent.wrapping_sub(self.heard.fetched())

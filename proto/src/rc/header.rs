@@ -1,14 +1,13 @@
 //! The eight bytes that start every send.
 //!
 //! ```text
-//! byte  0-1   2           3              4        5             6-7
-//!       slot  generation  kind and flag  fetched  wants, takes  limit
+//! byte  0-1   2           3              4        5     6-7
+//!       slot  generation  kind and flag  fetched  zero  limit
 //! ```
 //!
 //! The first three name the link at the receiver. `fetched` and `limit` are the sender's running
-//! totals, which wrap: rendezvous frames that it has read, and sends that it allows. `wants` (the low four
-//! bits) and `takes` are [`RendezvousClass`]es: of the frames that it has waiting, and of the buffers that
-//! it fetches into. So any header supersedes all before it. Numbers are little-endian.
+//! totals, which wrap: offers that it has fetched, and sends that it allows. So any header supersedes
+//! all before it. Numbers are little-endian.
 
 /// Bytes in a header.
 pub const HEADER_LEN: usize = 8;
@@ -18,7 +17,7 @@ pub const HEADER_LEN: usize = 8;
 pub enum Kind {
     /// A frame. Costs a credit.
     Frame = 0,
-    /// A [`Descriptor`] of a frame to fetch. Costs a credit.
+    /// A [`Descriptor`] of a body to fetch, and then the record that offers it. Costs a credit.
     Rendezvous = 1,
     /// A 16-bit count of credits given back. They pay for this send.
     Return = 2,
@@ -48,10 +47,8 @@ impl Header {
     /// Flips with each update received.
     pub(super) const UPDATE_SEEN: u64 = 1 << 27;
     const FETCHED: u32 = 32;
-    pub(super) const WANTS: u32 = 40;
-    pub(super) const TAKES: u32 = 44;
-    /// What a sender of rendezvous frames waits to hear.
-    pub(super) const RENDEZVOUS_UPDATE: u64 = 0xff << Self::FETCHED | 0xf << Self::TAKES;
+    /// What a sender of offers waits to hear.
+    pub(super) const RENDEZVOUS_UPDATE: u64 = 0xff << Self::FETCHED;
     pub(super) const LIMIT: u32 = 48;
     pub(super) const ALL_BUT_LIMIT: u64 = (1 << Self::LIMIT) - 1;
 
@@ -112,16 +109,6 @@ impl Header {
         self.0 = self.0 & !(0xff << Self::FETCHED) | u64::from(total) << Self::FETCHED;
     }
 
-    pub(super) fn class(self, field: u32) -> RendezvousClass {
-        RendezvousClass((self.0 >> field) as u8 & 0xf).min(RendezvousClass::LARGEST)
-    }
-
-    /// Raises a class. None ever falls.
-    pub(super) fn raise_class(&mut self, field: u32, class: RendezvousClass) {
-        let class = class.max(self.class(field));
-        self.0 = self.0 & !(0xf << field) | u64::from(class.0) << field;
-    }
-
     /// Whether the two agree in these bits.
     #[inline]
     pub(super) fn is_like(self, other: Self, bits: u64) -> bool {
@@ -129,43 +116,14 @@ impl Header {
     }
 }
 
-/// A bound on the length of rendezvous frames. Class `n`, from 1 to 7, is 2^(17 + `n`) + 64 bytes: a body
-/// of 256 KiB to 16 MiB, and room for its header.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct RendezvousClass(u8);
-
-impl RendezvousClass {
-    /// No rendezvous frames.
-    pub const NONE: Self = Self(0);
-    /// The least that holds any frame.
-    pub const SMALLEST: Self = Self(1);
-    /// It holds any record.
-    pub const LARGEST: Self = Self(7);
-
-    /// The least class for frames of `len` bytes, or else the largest.
-    pub fn holding(len: usize) -> Self {
-        let mut classes = (Self::SMALLEST.0..Self::LARGEST.0).map(Self);
-        let found = classes.find(|class| len <= class.frame_len());
-        found.unwrap_or(Self::LARGEST)
-    }
-
-    /// The longest frame.
-    pub const fn frame_len(self) -> usize {
-        match self.0 {
-            0 => 0,
-            class => (1 << (17 + class)) + 64,
-        }
-    }
-}
-
-/// Where a rendezvous frame waits in its sender's memory.
+/// Where an offer's body waits in its sender's memory.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Descriptor {
     /// The first byte's address.
     pub address: u64,
     /// The key that allows reading it.
     pub key: u32,
-    /// The frame's length.
+    /// The body's length.
     pub len: u32,
 }
 
@@ -200,23 +158,19 @@ mod tests {
         let [near, far] =
             [(0x0102, 3), (4, 5)].map(|(slot, generation)| LinkName { slot, generation });
         let (mut sender, mut receiver) = (Flow::new(far, near, 1), Flow::new(near, far, 1));
-        sender.want_rendezvous(RendezvousClass::holding(1 << 20));
-        sender.take_rendezvous(RendezvousClass::SMALLEST);
         let offer = sender.send_rendezvous();
-        assert_eq!(offer.to_bytes(), [2, 1, 3, 1, 0, 0x13, 1, 0]);
+        assert_eq!(offer.to_bytes(), [2, 1, 3, 1, 0, 0, 1, 0]);
 
         let mut credit_pool = CreditPool::new(0);
         assert_eq!(
             receiver.receive(offer, &[], &mut credit_pool),
             Ok(Kind::Rendezvous)
         );
-        assert_eq!(receiver.peer_wants_rendezvous().frame_len(), (1 << 20) + 64);
-        receiver.take_rendezvous(RendezvousClass::LARGEST);
         receiver.rendezvous_fetched();
         receiver.release(&mut credit_pool);
         assert_eq!(
             receiver.next_control().unwrap().bytes(),
-            [4, 0, 5, 3, 1, 0x70, 2, 0, 0, 0, 0, 0, 0, 0, 0, 0]
+            [4, 0, 5, 3, 1, 0, 2, 0, 0, 0, 0, 0, 0, 0, 0, 0]
         );
     }
 }

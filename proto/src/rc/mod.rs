@@ -12,4 +12,4 @@ pub mod sizes;
 pub use connect_data::{ConnectData, Purpose, RECEIVE_LEN_MIN, Refusal, VERSION};
 pub use credit_pool::{CreditPool, RECEIVES_PER_CONNECTION};
 pub use flow::{Control, Flow, RENDEZVOUS_SLOTS, Violation};
-pub use header::{Descriptor, HEADER_LEN, Header, Kind, LinkName, RendezvousClass};
+pub use header::{Descriptor, HEADER_LEN, Header, Kind, LinkName};

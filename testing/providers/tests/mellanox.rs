@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use verbus_mempool::user::Owner;
 use verbus_providers::{
     Connection, Datagrams, Model, create_qp, create_xrc_target, with_locked_memory,
 };
 use verbus_verbs::{
-    Attachment, Bindable, CompletionBatch, ConnectedPeer, Cq, DATAGRAM_MAX, Pd, Qp, QpCapacity,
-    QpConfig, QpKind, Remote, SendQueue, Srq, Windows, inline_max,
+    Attachment, Registered, Rights, Window, CompletionBatch, ConnectedPeer, Cq, DATAGRAM_MAX, Pd, Qp, QpCapacity,
+    QpConfig, QpKind, Remote, SendQueue, Srq, inline_max,
 };
 
 /// The defaults, and each size at both ends of its range.
@@ -116,17 +117,21 @@ fn rc_queues_take_every_kind_of_request() {
 }
 
 #[test]
-fn rc_queues_bind_and_invalidate_windows() {
+fn rc_queues_take_windows_and_transfers_of_spans() {
     on_each("rdma", &CONNECTED, |model, address| {
         let mut connection = Connection::open(model, address);
-        let (pd, buffer) = (Arc::clone(&connection.queues.pd), connection.buffer());
-        let (memory, sends) = (Bindable::new(&pd, &buffer).unwrap(), &mut connection.sends);
-        // No window is ever seen to close here, so each bind needs a new one.
-        sends.give_windows(Windows::new(&pd, sends.room() as usize).unwrap());
-        while sends.room() >= 3 {
-            sends.open_window(&memory, 1..buffer.capacity(), None);
+        let (pd, sends) = (&connection.queues.pd, &mut connection.sends);
+        let span = Owner::from(vec![0; 8192]).span_mut(1..8192).unwrap();
+        let memory = || Registered::new(pd, &span).unwrap();
+        let (reads, writes) = (true, true);
+        while sends.room() >= 5 {
+            let binding = (Window::new(pd).unwrap()).on(memory(), Rights { reads, writes });
+            let remote = binding.remote();
+            sends.open_window(binding);
             sends.send_inline(&[1; 24], &ConnectedPeer).unwrap();
-            sends.close_window();
+            sends.read_span(memory(), remote);
+            sends.write_span(memory(), remote);
+            sends.close_window(remote.key);
         }
         assert!(sends.position() >= 3);
         sends.flush().unwrap();
@@ -149,7 +154,7 @@ fn the_trial_of_a_window_is_accepted() {
                 inline: 0,
             },
         };
-        let trial = Windows::for_qp(&pd, &create_qp(&config, None).unwrap(), 1);
+        let trial = Window::for_qp(&pd, &create_qp(&config, None).unwrap());
         let error = trial.err().unwrap();
         assert!(error.to_string().contains("takes over"), "{model}: {error}");
     };

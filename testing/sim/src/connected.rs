@@ -9,7 +9,6 @@ use std::collections::VecDeque;
 use fastrand::Rng;
 use verbus_proto::rc::{
     CreditPool, Flow, HEADER_LEN, Header, Kind, LinkName, RECEIVES_PER_CONNECTION,
-    RENDEZVOUS_SLOTS, RendezvousClass,
 };
 use verbus_proto::time::{MICROSECOND, MILLISECOND, Nanos};
 
@@ -42,7 +41,8 @@ struct End {
     flow: Flow,
     source: TrafficSource,
     sink: TrafficSink,
-    rendezvous: [Option<Vec<u8>>; RENDEZVOUS_SLOTS as usize],
+    /// The bodies that the peer has yet to fetch.
+    rendezvous: VecDeque<Vec<u8>>,
     backlog: Backlog<Vec<u8>>,
 }
 
@@ -231,15 +231,12 @@ impl Run {
         {
             Kind::Frame => end.backlog.frames.push_back(body.to_vec()),
             Kind::Rendezvous => {
-                let frame = peer.rendezvous[usize::from(body[0])]
-                    .take()
-                    .expect("a filled slot");
+                let frame = peer.rendezvous.pop_front().expect("an offered body");
                 end.backlog.frames.push_back(frame);
                 end.flow.rendezvous_fetched();
             }
             _ => thread.posted += 1,
         }
-        end.flow.take_rendezvous(end.flow.peer_wants_rendezvous());
         self.send_controls(index);
     }
 
@@ -262,32 +259,15 @@ impl Run {
         let end = &mut self.ends[index];
         end.source.publish(&mut self.network, true);
         while end.flow.credit() > 0 && end.source.is_waiting() {
-            let wants_rendezvous = self.network.rng.u8(..8) == 0;
-            if wants_rendezvous {
-                end.flow.want_rendezvous(RendezvousClass::SMALLEST);
-            }
-            let slot = end.flow.free_rendezvous_slot().filter(|_| {
-                wants_rendezvous && end.flow.peer_takes_rendezvous() > RendezvousClass::NONE
-            });
-            let mut frame = vec![
-                0;
-                if slot.is_some() {
-                    RENDEZVOUS_LEN
-                } else {
-                    FRAME_LEN
-                }
-            ];
+            let is_offered = self.network.rng.u8(..8) == 0 && end.flow.has_rendezvous_slot();
+            let mut frame = vec![0; [FRAME_LEN, RENDEZVOUS_LEN][usize::from(is_offered)]];
             let len = end.source.pack(&mut frame);
             frame.truncate(len);
-            let (header, body) = match slot {
-                Some(slot) => {
-                    assert!(
-                        end.rendezvous[slot].replace(frame).is_none(),
-                        "an unread slot was reused"
-                    );
-                    (end.flow.send_rendezvous(), vec![slot as u8])
-                }
-                None => (end.flow.send_frame(), frame),
+            let (header, body) = if is_offered {
+                end.rendezvous.push_back(frame);
+                (end.flow.send_rendezvous(), Vec::new())
+            } else {
+                (end.flow.send_frame(), frame)
             };
             let send = [&header.to_bytes()[..], &body].concat();
             self.queue_pairs[end.queue_pair]

@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 
 use verbus_proto::rc::sizes::{Capacity, Chosen, Sizes};
-use verbus_proto::rc::{CreditPool, Flow, Header, Kind, LinkName, RendezvousClass};
+use verbus_proto::rc::{CreditPool, Flow, Header, Kind, LinkName};
 use verbus_proto::time::{MICROSECOND, MILLISECOND, Nanos};
 
 /// Bytes a second of 4X EDR.
@@ -137,7 +137,6 @@ impl Connection {
     /// Returns the bytes of the frames that have arrived.
     fn receive(&mut self, now: Nanos, pool: &mut CreditPool) -> u64 {
         let mut arrived = 0;
-        self.receiver.take_rendezvous(RendezvousClass::LARGEST);
         while let Some((_, (header, len))) = take_due(&mut self.forward, now) {
             let kind = self.receiver.receive(header, &[], pool);
             match kind.expect("no violation") {
@@ -177,7 +176,7 @@ impl Connection {
         }
         while self.sender.credit() > 0 && qp.len() < sizes.sends as usize {
             let (arrival, send) = match traffic {
-                Traffic::Rendezvous if self.sender.free_rendezvous_slot().is_none() => break,
+                Traffic::Rendezvous if !self.sender.has_rendezvous_slot() => break,
                 Traffic::Rendezvous => {
                     let len = sizes.rendezvous_from as u64;
                     (now + ONE_WAY, (self.sender.send_rendezvous(), len))

@@ -320,7 +320,10 @@ impl Address {
                 options.ack_timeout.unwrap_or(timeout),
                 options.retries,
             ),
-            reads: options.reads,
+            reads: match options.bulk {
+                Some(usize::MAX) => 0,
+                _ => options.reads,
+            },
             inline: options.inline.max(INLINE_MIN) as u32,
         }
     }

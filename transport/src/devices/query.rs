@@ -60,7 +60,7 @@ fn describe(device: &Arc<verbs::Device>) -> verbs::Result<Device> {
         completions_max: limits.cq_depth,
         shared_receives_max: limits.srq_depth,
         reads_max: limits.reads_issued.into(),
-        windows: verbs::Pd::new(device).is_ok_and(|pd| verbs::Windows::new(&pd, 1).is_ok()),
+        windows: verbs::Pd::new(device).is_ok_and(|pd| verbs::Window::new(&pd).is_ok()),
         xrc: limits.xrc,
         datagrams: !device.is_iwarp(),
         groups_max: reported.max_mcast_grp.max(0) as u32,

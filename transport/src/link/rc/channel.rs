@@ -9,7 +9,7 @@ use verbus_cm::rc::ConnectRequest;
 use verbus_mempool::Buffer;
 use verbus_verbs::Cq;
 
-use super::state::{PolledQueues, RcLink, RendezvousNeed, RendezvousSupply, SendQp};
+use super::state::{PolledQueues, RcLink, SendQp};
 use crate::config::Address;
 use crate::error::Error;
 use crate::link::{LinkRequestId, ServiceId};
@@ -67,8 +67,6 @@ pub enum ControlEvent {
     Link(Slot, Box<RcLink>),
     /// The connection is over, and all its completions are in the CQ by now.
     Ended(Slot, Error),
-    /// What [`Command::Rendezvous`] asked for.
-    Rendezvous(Slot, RendezvousSupply),
     /// Send buffers of those queues that came back only when their QP was destroyed.
     Buffers(usize, Vec<Buffer>),
     /// The SRQ of those queues has run out.
@@ -86,10 +84,6 @@ pub enum Command {
     Warn(LinkRequestId, Error),
     /// The first send has arrived on an accepted connection.
     Confirm(Slot),
-    /// Asks for what the rendezvous protocol needs. If there can be none, no answer comes.
-    Rendezvous(Slot, RendezvousNeed),
-    /// The link has had to copy a large message, for this reason.
-    WarnOfCopying(Slot, std::io::Error),
     /// Something that takes system calls to drop.
     Discard(Box<dyn Send>),
     Disconnect(Slot, Error),

@@ -7,15 +7,15 @@ use std::time::Instant;
 
 use verbus_cm::error::check_not_loopback;
 use verbus_cm::{Slot, device, xrc};
-use verbus_proto::stream::log::Block;
-use verbus_verbs::Device;
+use verbus_mempool::user::Span;
+use verbus_verbs::{Device, Rights};
 
 use super::channel::{Channel, Command, ControlEvent, LinkOrigin};
 use super::control::{ControlTask, Listen, QueueSets};
 use super::engine::{AliasedBox, Engine, FastPath, Polled};
 use crate::config::{Address, Scheme};
 use crate::error::{Error, ErrorKind, Result};
-use crate::link::{Fabric, FabricContext, Frame, LinkEvent, LinkId, LinkRequestId, ServiceId};
+use crate::link::{Fabric, FabricContext, Frame, LinkEvent, LinkId, LinkRequestId, RemoteMemory, ServiceId, Transfer, Window};
 use crate::runtime::Runtime;
 use crate::runtime::control::TaskHandle;
 use crate::runtime::wakeup::Wakeup;
@@ -135,8 +135,8 @@ impl Fabric for RdmaFabric {
     }
 
     #[inline]
-    fn claim(&mut self, link: LinkId, want: usize) -> Option<&mut [u8]> {
-        self.engine.claim(link as Slot, want)
+    fn claim(&mut self, link: LinkId, _want: usize) -> Option<&mut [u8]> {
+        self.engine.claim(link as Slot)
     }
 
     #[inline]
@@ -154,16 +154,20 @@ impl Fabric for RdmaFabric {
         self.engine.release(link as Slot, frame);
     }
 
-    fn admit(&mut self, link: LinkId, is_read: bool) {
-        self.engine.admit(link as Slot, is_read);
+    fn can_offer(&mut self, link: LinkId, body: &Span) -> bool {
+        self.engine.can_offer(link as Slot, body).is_some()
     }
 
-    fn can_lend(&mut self, link: LinkId, block: &Block) -> bool {
-        self.engine.can_lend(link as Slot, block).is_some()
+    fn offer(&mut self, link: LinkId, record: &[u8], body: &Span) -> bool {
+        self.engine.offer(link as Slot, record, body).is_some()
     }
 
-    fn lend(&mut self, link: LinkId, block: &Arc<Block>) -> bool {
-        self.engine.lend(link as Slot, block).is_some()
+    fn take_offer(&mut self, link: LinkId, into: Option<Span>) {
+        self.engine.take_offer(link as Slot, into);
+    }
+
+    fn remote_memory(&mut self, link: LinkId) -> Option<&mut dyn RemoteMemory> {
+        self.engine.has_one_sided(link as Slot).then_some(self)
     }
 
     fn fast_path(&mut self, link: LinkId) -> Option<FastPath> {
@@ -188,5 +192,27 @@ impl Fabric for RdmaFabric {
 
     fn woken(&mut self) {
         self.engine.woken();
+    }
+}
+
+impl RemoteMemory for RdmaFabric {
+    fn expose(&mut self, link: LinkId, span: &Span, reads: bool, writes: bool) -> Option<Window> {
+        let remote = (self.engine).expose(link as Slot, span, Rights { reads, writes })?;
+        Some(Window {
+            address: remote.address,
+            key: remote.key,
+        })
+    }
+
+    fn revoke(&mut self, link: LinkId, window: Window) {
+        self.engine.revoke(link as Slot, window.key);
+    }
+
+    fn can_transfer(&mut self, link: LinkId, local: &Span) -> bool {
+        self.engine.register(link as Slot, local).is_some()
+    }
+
+    fn transfer(&mut self, link: LinkId, transfer: Transfer) -> Option<Transfer> {
+        self.engine.transfer(link as Slot, transfer)
     }
 }

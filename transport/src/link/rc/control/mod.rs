@@ -3,7 +3,6 @@
 
 mod device_queues;
 mod listen;
-mod rendezvous;
 mod task;
 
 pub use device_queues::{QueueSets, open_queues};

@@ -2,30 +2,24 @@
 //! events into links.
 
 use std::collections::HashMap;
-use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
 use verbus_cm::{Manager, ManagerEvent, Slot};
 
 use super::device_queues::QueueSets;
-use super::rendezvous::RendezvousBudget;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::Result;
 use crate::link::rc::channel::{Channel, Command, ControlEvent, LinkOrigin};
 use crate::link::rc::state::{RcLink, SendQp};
-use crate::link::{LINK_EVENTS_MAX, LinkRequestId, NewLink};
+use crate::link::{LINK_EVENTS_MAX, NewLink};
 use crate::runtime::Runtime;
 use crate::runtime::control::{Next, Task, Turn};
 use crate::stats::Counters;
-use crate::util::log;
 
 pub struct ControlTask {
     manager: Manager<QueueSets>,
     /// The QPs of released slots, until the manager has let go of them too.
     releasing: HashMap<Slot, SendQp>,
-    rendezvous: RendezvousBudget,
-    /// The links that have not reported copying yet, each with its listen or dial.
-    unwarned: HashMap<Slot, LinkRequestId>,
     counters: Counters,
     commands: Arc<Channel<Command>>,
     inbox: Arc<Channel<ControlEvent>>,
@@ -42,8 +36,6 @@ impl ControlTask {
         Ok(Self {
             manager: Manager::new(queues, runtime.singleton())?,
             releasing: HashMap::new(),
-            rendezvous: RendezvousBudget::default(),
-            unwarned: HashMap::new(),
             counters: runtime.counters.clone(),
             commands,
             inbox,
@@ -64,16 +56,6 @@ impl ControlTask {
             Command::Cancel(request_id) => manager.cancel(|it| it.request_id == request_id),
             Command::Warn(id, warning) => self.inbox.send(ControlEvent::Warning(id, warning)),
             Command::Confirm(slot) => manager.confirm(slot),
-            Command::Rendezvous(slot, need) => {
-                let (supply, shortfall) = self.rendezvous.supply(slot, need);
-                if let Some(supply) = supply {
-                    self.inbox.send(ControlEvent::Rendezvous(slot, supply));
-                }
-                if let Some(reason) = shortfall {
-                    self.warn_of_copying(slot, &reason);
-                }
-            }
-            Command::WarnOfCopying(slot, reason) => self.warn_of_copying(slot, &reason),
             Command::Discard(unwanted) => drop(unwanted),
             Command::Disconnect(slot, reason) => manager.disconnect(slot, reason),
             Command::Release(slot, parts) => {
@@ -84,29 +66,17 @@ impl ControlTask {
         }
     }
 
-    /// Reports, once for each link, that it does not get zero-copy.
-    fn warn_of_copying(&mut self, slot: Slot, reason: &io::Error) {
-        if let Some(request_id) = self.unwarned.remove(&slot) {
-            log!(info, target: "verbus_transport::rdma", %reason, "large messages are copied");
-            let message = format!("large messages are copied, not read in place: {reason}");
-            let warning = Error::new(ErrorKind::Unsupported, message);
-            self.inbox.send(ControlEvent::Copying(request_id, warning));
-        }
-    }
-
     fn handle(&mut self, event: ManagerEvent<LinkOrigin>) -> Option<ControlEvent> {
         Some(match event {
             ManagerEvent::SendQp(slot, qp, queues, origin) => {
                 if let Err(error) = self.manager.source().start_own(&queues, &qp) {
                     self.manager.disconnect(slot, error);
                 }
-                self.rendezvous.add(slot, &queues.pd, &qp);
                 let mut qp = SendQp::new(qp, &queues, &origin.address.options);
                 qp.shrink(slot);
                 ControlEvent::SendQp(slot, Box::new(qp))
             }
             ManagerEvent::Connected(slot, connected) => {
-                self.unwarned.insert(slot, connected.tag.request_id);
                 let sizes = self.manager.source().sizes(&connected.queues);
                 let announcement = Box::new(NewLink {
                     name: None,
@@ -125,8 +95,6 @@ impl ControlTask {
             }
             ManagerEvent::Ended(slot, reason) => ControlEvent::Ended(slot, reason),
             ManagerEvent::Released(slot) => {
-                self.rendezvous.remove(slot);
-                self.unwarned.remove(&slot);
                 let (queues_id, buffers) = self.releasing.remove(&slot)?.destroy();
                 (!buffers.is_empty()).then_some(ControlEvent::Buffers(queues_id, buffers))?
             }

@@ -210,7 +210,8 @@ impl FastPath {
     pub unsafe fn reap(&mut self) -> bool {
         // SAFETY: all live until the link is closed, and nothing else has them now.
         let (polled, (link, send_qp, queues)) = unsafe { (self.polled.as_mut(), self.parts()) };
-        if send_qp.sends.holds_buffers() || link.open_send_qp == Slot::MAX {
+        let has_more = send_qp.sends.holds_buffers() || link.one_sided.is_some();
+        if has_more || link.open_send_qp == Slot::MAX {
             return false;
         }
         let completions = queues.cq.poll(&mut polled.batch);

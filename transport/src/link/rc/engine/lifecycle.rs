@@ -3,14 +3,12 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use verbus_mempool::Buffer;
 use verbus_verbs::CompletionBatch;
 
 use super::{AliasedBox, Engine};
 use crate::error::{Error, ErrorKind};
 use crate::link::rc::channel::{Command, ControlEvent};
-use crate::link::rc::sizes::is_read_buffer;
-use crate::link::rc::state::{LinkPhase, RcLink};
+use crate::link::rc::state::LinkPhase;
 use crate::link::{LinkEvent, LinkId};
 use crate::stats::Counter;
 use verbus_cm::Slot;
@@ -87,13 +85,9 @@ impl Engine {
                 self.control_pending.reserve(2 * self.links.len());
             }
             ControlEvent::Ended(slot, error) => self.begin_teardown(slot, error),
-            ControlEvent::Rendezvous(slot, supply) => _ = self.supply(slot, supply),
             ControlEvent::Buffers(queues_id, buffers) => {
                 if let Some(queues) = &mut self.polled_queues[queues_id] {
-                    let is_send_buffer = |buffer: &Buffer| !is_read_buffer(buffer);
-                    queues
-                        .free_buffers
-                        .extend(buffers.into_iter().filter(is_send_buffer));
+                    queues.free_buffers.extend(buffers);
                 }
             }
             ControlEvent::Copying(request_id, reason) => {
@@ -172,6 +166,7 @@ impl Engine {
             self.begin_teardown(slot, error);
         } else {
             self.commands.send(Command::Disconnect(slot, error));
+            self.stop_one_sided(slot);
         }
     }
 
@@ -220,6 +215,7 @@ impl Engine {
 
     fn finish(&mut self, slot: Slot, error: Error, events: &mut Vec<LinkEvent>) {
         self.shut_send_qp(slot);
+        self.end_one_sided(slot);
         let Some(link) = &mut self.links[slot] else {
             return self.release_slot(slot);
         };
@@ -259,36 +255,16 @@ impl Engine {
         {
             queues.remove_send_qp(slot);
         }
-        if let Some(RcLink {
-            queues_id,
-            rendezvous,
-            flow,
-            ..
-        }) = &mut link
-            && let Some(queues) = &mut self.polled_queues[*queues_id]
+        if let Some(link) = &mut link
+            && let Some(queues) = &mut self.polled_queues[link.queues_id]
         {
-            rendezvous
-                .iter_mut()
-                .flat_map(|rendezvous| rendezvous.abandon())
-                .for_each(|buffer| queues.repost(buffer));
-            flow.close(&mut queues.credit_pool);
+            link.flow.close(&mut queues.credit_pool);
             queues.ended_connections = queues.ended_connections.saturating_add(1);
         }
         self.control_pending.retain(|other| *other != slot);
         self.commands
             .send(Command::Release(slot, Box::new((send_qp, link))));
-        self.prune_registrations();
-    }
-
-    /// Lets go of blocks that no log has any more, and of all blocks once no peer could ask.
-    fn prune_registrations(&mut self) {
-        for queues in self.polled_queues.iter_mut().flatten() {
-            let is_unused = !queues.has_send_qps();
-            let unwanted = queues.registrations.prune(is_unused);
-            if !unwanted.is_empty() {
-                self.commands.send(Command::Discard(Box::new(unwanted)));
-            }
-        }
+        self.trim_windows();
     }
 
     #[cold]
@@ -360,13 +336,14 @@ impl Engine {
                 self.fail_queues(queues_id, error);
             }
         }
-        self.prune_registrations();
+        self.trim_windows();
         if self.send_qps.iter().all(Option::is_none) {
             (self.tick_interval, self.next_tick) = (None, None);
         }
     }
 
     fn tick_link(&mut self, slot: Slot, interval: Duration) -> Option<()> {
+        self.tick_one_sided(slot);
         let link = self.links[slot].as_deref_mut()?;
         if matches!(link.phase, LinkPhase::Pending(_)) && !link.time_left.is_zero() {
             link.time_left = link.time_left.saturating_sub(interval);

@@ -3,8 +3,8 @@
 mod aliased_box;
 mod fast_path;
 mod lifecycle;
+mod one_sided;
 mod receive;
-mod rendezvous;
 mod send;
 
 use std::os::fd::RawFd;
@@ -35,7 +35,6 @@ pub struct Engine {
     send_qps: Vec<Option<AliasedBox<SendQp>>>,
     /// By queues.
     polled_queues: Vec<Option<AliasedBox<PolledQueues>>>,
-    has_claimed_bounce: bool,
     /// Links that may have control messages to send.
     control_pending: Vec<Slot>,
     teardowns: Vec<lifecycle::Teardown>,
@@ -53,7 +52,6 @@ impl Engine {
             links: Vec::new(),
             send_qps: Vec::new(),
             polled_queues: Vec::new(),
-            has_claimed_bounce: false,
             control_pending: Vec::new(),
             teardowns: Vec::new(),
             tick_interval: None,

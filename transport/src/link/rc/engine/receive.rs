@@ -1,14 +1,13 @@
 //! Completions: frames that have arrived, and sends that have finished.
 
 use verbus_mempool::Buffer;
-use verbus_proto::rc::{Descriptor, HEADER_LEN, Header, Kind, Violation};
+use verbus_proto::rc::{HEADER_LEN, Header, Kind, Violation};
 use verbus_verbs::{Completion, CompletionBatch, Status};
 
 use super::Engine;
 use crate::error::{Error, ErrorKind};
 use crate::link::rc::channel::Command;
-use crate::link::rc::sizes::is_read_buffer;
-use crate::link::rc::state::{LinkPhase, Queued, ReceiveQp};
+use crate::link::rc::state::{LinkPhase, ReceiveQp};
 use crate::link::{Frame, LinkEvent, LinkId};
 use crate::stats::Counter;
 use verbus_cm::Slot;
@@ -112,42 +111,32 @@ impl Engine {
         ) else {
             return Some(buffer);
         };
-        let (kind, descriptor) = (
-            link.flow.receive(header, body, &mut queues.credit_pool),
-            Descriptor::parse(body),
-        );
         let range = HEADER_LEN as u32..completion.byte_len() as u32;
+        let kind = link.flow.receive(header, body, &mut queues.credit_pool);
+        let offer = (kind == Ok(Kind::Rendezvous)).then(|| Self::check_offer(link.can_read, body));
         let mut unused = Some(buffer);
-        let outcome = match kind {
-            Ok(Kind::Frame) if range.is_empty() => Err(Violation("an empty frame")),
-            Ok(Kind::Frame) => {
-                let frame = Frame {
-                    buffer: unused.take()?,
-                    range,
-                };
-                link.row.add(Counter::FramesReceived, 1);
-                match link
-                    .rendezvous
-                    .as_mut()
-                    .filter(|rendezvous| rendezvous.is_fetching())
-                {
-                    Some(rendezvous) => rendezvous.queue.push_back(Queued::Ready(frame)),
-                    None => events.push(LinkEvent::Frame(slot as LinkId, frame)),
-                }
-                Ok(())
+        let mut frame = || unused.take().map(|buffer| Frame { buffer, range: range.clone() });
+        match (kind, offer) {
+            (Err(violation), _) | (_, Some(Err(violation))) => {
+                self.end_for_broken_rule(slot, violation);
             }
-            Ok(Kind::Rendezvous) => self.fetch(slot, descriptor),
-            other => other.map(drop),
-        };
-        if let Err(violation) = outcome {
-            self.end_for_violation(slot, Error::new(ErrorKind::Protocol, violation.to_string()));
-        } else {
-            self.request_read_buffers(slot);
-            // Staged now, so that the next descriptor takes them along.
-            self.close_windows(slot);
+            (Ok(Kind::Frame), _) if range.is_empty() => {
+                self.end_for_broken_rule(slot, Violation("an empty frame"));
+            }
+            (Ok(Kind::Frame), _) => {
+                link.row.add(Counter::FramesReceived, 1);
+                events.push(LinkEvent::Frame(slot as LinkId, frame()?));
+            }
+            (_, Some(Ok(descriptor))) => _ = self.take_descriptor(slot, descriptor, frame()?, events),
+            _ => {}
         }
+        self.take_receipts(slot);
         self.queue_control(slot);
         unused
+    }
+
+    pub fn end_for_broken_rule(&mut self, slot: Slot, violation: Violation) {
+        self.end_for_violation(slot, Error::new(ErrorKind::Protocol, violation.to_string()));
     }
 
     /// The link that a header names, if that is up and the send came through its QP.
@@ -177,13 +166,7 @@ impl Engine {
                 .into_iter()
                 .find(|slot| is_own_qp(self, slot))
             {
-                self.end_for_violation(
-                    slot,
-                    Error::new(
-                        ErrorKind::Protocol,
-                        "the peer sent a frame for another link",
-                    ),
-                );
+                self.end_for_broken_rule(slot, Violation("a frame for another link"));
             }
             return None;
         };
@@ -219,10 +202,6 @@ impl Engine {
 
     #[inline]
     pub fn release(&mut self, slot: Slot, frame: Frame) -> Option<()> {
-        if is_read_buffer(&frame.buffer) {
-            self.release_rendezvous(slot, frame.buffer);
-            return None;
-        }
         let link = self.links.get_mut(slot)?.as_deref_mut()?;
         let queues = self.polled_queues.get_mut(link.queues_id)?.as_mut()?;
         queues.repost(frame.buffer);
@@ -243,19 +222,18 @@ impl Engine {
         let slot = queues.send_qp_of(completion.qp_number())?;
         let send_qp = self.send_qps[slot].as_mut()?;
         let status = completion.status();
-        // Reads are signalled, so a completion ends one at most.
-        let mut fetched = None;
-        let is_ours =
-            send_qp
-                .sends
-                .complete(completion, |_, buffer| match is_read_buffer(&buffer) {
-                    true => fetched = Some(buffer),
-                    false => queues.free_buffers.push(buffer),
-                });
+        let link = self.links[slot].as_deref();
+        let reader = link.and_then(|it| it.one_sided.as_deref());
+        let is_ours = send_qp.sends.complete(completion, |position, buffer| {
+            if let Some(reader) = reader.filter(|_| status == Status::SUCCESS) {
+                reader.copy_out(position, &buffer);
+            }
+            queues.free_buffers.push(buffer);
+        });
         if is_ours && status != Status::SUCCESS {
             self.send_failed(slot, status);
-        } else if is_ours && !send_qp.has_failed {
-            self.fetched(slot, fetched?, events);
+        } else if is_ours && reader.is_some() && !send_qp.has_failed {
+            self.finish_one_sided(slot, events);
         }
         Some(())
     }

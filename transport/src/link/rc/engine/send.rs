@@ -9,7 +9,7 @@ use verbus_cm::Slot;
 use verbus_cm::error::{failed, lost};
 
 impl Engine {
-    /// Whether the link has a credit and a buffer, and is not backed up. A descriptor needs the
+    /// Whether the link has a credit and a buffer, and is not backed up. An offer needs the
     /// buffer too, on a device that sends nothing inline.
     #[inline]
     pub fn may_send(&self, slot: Slot) -> Option<&RcLink> {
@@ -22,14 +22,9 @@ impl Engine {
     }
 
     #[inline]
-    pub fn claim(&mut self, slot: Slot, want: usize) -> Option<&mut [u8]> {
+    pub fn claim(&mut self, slot: Slot) -> Option<&mut [u8]> {
         let link = self.may_send(slot)?;
         let (queues_id, frame_len) = (link.queues_id, link.frame_len);
-        self.has_claimed_bounce =
-            want >= link.rendezvous_from && self.prepare_bounce(slot).is_some();
-        if self.has_claimed_bounce {
-            return Some(self.claim_bounce(slot)?);
-        }
         let buffer = self
             .polled_queues
             .get_mut(queues_id)?
@@ -41,9 +36,6 @@ impl Engine {
 
     #[inline]
     pub fn commit(&mut self, slot: Slot, len: usize) -> Option<()> {
-        if self.has_claimed_bounce && self.offer_bounce(slot, len)? {
-            return None;
-        }
         let link = self.links.get_mut(slot)?.as_mut()?;
         let send_qp = self.send_qps.get_mut(link.open_send_qp)?.as_mut()?;
         let free_buffers = &mut self
@@ -130,9 +122,13 @@ impl Engine {
         self.control_pending.drain(..count);
     }
 
-    /// Sends whatever the link's flow control cannot leave for a frame.
+    /// Sends whatever the link's flow control cannot leave for a frame, and stages one-sided work.
     pub fn send_control(&mut self, slot: Slot) -> Option<()> {
-        self.close_windows(slot);
+        self.send_updates(slot);
+        self.advance_one_sided(slot)
+    }
+
+    fn send_updates(&mut self, slot: Slot) -> Option<()> {
         loop {
             let link = self.links[slot].as_mut()?;
             let send_qp = self.send_qps.get(link.open_send_qp)?.as_ref()?;
@@ -170,7 +166,8 @@ impl Engine {
             link.note_arrivals(send_qp);
         }
         let has_arrived = link.sent_to.is_none() && !link.has_sent_fast;
-        let is_fetched = link.flow.is_rendezvous_delivered();
+        let is_fetched = link.flow.is_rendezvous_delivered()
+            && (link.one_sided.as_ref()).is_none_or(|it| !it.has_unsent_offer());
         if !has_arrived {
             self.probe(slot);
         }

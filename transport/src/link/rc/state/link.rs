@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use verbus_proto::rc::sizes::Sizes;
-use verbus_proto::rc::{Flow, LinkName, RendezvousClass};
+use verbus_proto::rc::{Flow, LinkName};
 use verbus_verbs::RemoteSrq;
 
-use super::rendezvous::Rendezvous;
+use super::one_sided::OneSided;
 use super::send_qp::SendQp;
 use crate::config::Options;
 use crate::link::{LinkRequestId, NewLink};
@@ -55,7 +55,7 @@ pub struct RcLink {
     pub to: RemoteSrq,
     /// The longest send, header included.
     pub frame_len: usize,
-    /// A `claim` for at least this much tries for a bounce buffer.
+    /// The shortest body that is offered.
     pub rendezvous_from: usize,
     /// The send QP's position after the last frame, unless that is known to have arrived.
     pub sent_to: Option<u32>,
@@ -66,7 +66,13 @@ pub struct RcLink {
     pub receive_qp: ReceiveQp,
     pub send_qp: Slot,
     pub name: LinkName,
-    pub rendezvous: Option<Box<Rendezvous>>,
+    pub one_sided: Option<Box<OneSided>>,
+    /// Whether it makes and takes READs and WRITEs.
+    pub can_read: bool,
+    /// Until its device is found to have no windows.
+    pub can_bind: bool,
+    /// Its listen or dial, until that has been told that the link copies large messages.
+    pub unwarned: Option<LinkRequestId>,
     is_rc: bool,
     pub is_control_pending: bool,
     /// If not, the link is up only when the peer has sent.
@@ -89,11 +95,6 @@ impl RcLink {
         announcement: Box<NewLink>,
     ) -> Self {
         let (queues, peer) = (&connected.queues, &connected.peer);
-        // No READ brings data on iWARP. The link learns that when it asks for its windows.
-        let class_limit = match queues.device().is_iwarp() {
-            true => RendezvousClass::NONE,
-            false => RendezvousClass::holding(options.max_message),
-        };
         Self {
             flow: Flow::new(
                 connected.name,
@@ -116,7 +117,12 @@ impl RcLink {
             receive_qp: ReceiveQp::new(queues.id, connected.receive_qp),
             send_qp: connected.send_slot,
             name: connected.name,
-            rendezvous: (connected.can_read).then(|| Box::new(Rendezvous::new(class_limit))),
+            one_sided: None,
+            can_read: connected.can_read
+                && options.bulk != Some(usize::MAX)
+                && !queues.device().is_iwarp(),
+            can_bind: true,
+            unwarned: Some(announcement.request_id),
             is_rc: queues.xrc.is_none(),
             is_control_pending: false,
             sends_first: connected.sends_first,
@@ -133,6 +139,13 @@ impl RcLink {
         self.is_rc
     }
 
+    /// Its one-sided state, which is about to be used.
+    pub fn one_sided(&mut self) -> &mut OneSided {
+        let state = self.one_sided.get_or_insert_default();
+        state.is_recent = true;
+        state
+    }
+
     /// Moves on to `phase`, and returns the one before.
     pub fn enter(&mut self, phase: LinkPhase) -> LinkPhase {
         self.open_send_qp = if matches!(phase, LinkPhase::Up) {
@@ -140,9 +153,12 @@ impl RcLink {
         } else {
             Slot::MAX
         };
-        let before = std::mem::replace(&mut self.phase, phase);
-        self.update_fast_qp();
-        before
+        self.fast_qp = if matches!(phase, LinkPhase::Up) && self.is_confirmed {
+            self.receive_qp
+        } else {
+            ReceiveQp::NOWHERE
+        };
+        std::mem::replace(&mut self.phase, phase)
     }
 
     /// Notes if every frame has arrived. Positions wrap, so an old one must not be kept.
@@ -159,18 +175,5 @@ impl RcLink {
     pub fn shut(&mut self, send_qp: Option<&SendQp>) {
         send_qp.inspect(|send_qp| self.note_arrivals(send_qp));
         self.open_send_qp = Slot::MAX;
-    }
-
-    pub fn update_fast_qp(&mut self) {
-        let is_queueing = self
-            .rendezvous
-            .as_ref()
-            .is_some_and(|rendezvous| rendezvous.is_fetching());
-        let is_fast = matches!(self.phase, LinkPhase::Up) && self.is_confirmed && !is_queueing;
-        self.fast_qp = if is_fast {
-            self.receive_qp
-        } else {
-            ReceiveQp::NOWHERE
-        };
     }
 }

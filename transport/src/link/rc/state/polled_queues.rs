@@ -5,11 +5,14 @@ use std::time::Duration;
 
 use verbus_mempool::Buffer;
 use verbus_proto::rc::CreditPool;
-use verbus_verbs::{Cq, RecvQueue};
+use verbus_verbs::{Cq, Pd, RecvQueue, Window};
 
-use super::registration_cache::RegistrationCache;
+use crate::link::rc::sizes::piece_len;
 use verbus_cm::{Queues, Slot};
 use verbus_proto::rc::sizes::REPOST_CHAIN;
+
+/// Making a window is a slow command to an adapter, so this many are kept.
+const SPARE_WINDOWS: usize = 16;
 
 pub struct PolledQueues {
     pub cq: Arc<Cq>,
@@ -19,7 +22,10 @@ pub struct PolledQueues {
     pub free_buffers: Vec<Buffer>,
     /// With fewer than this many, each link gets one at a time.
     pub free_low: usize,
-    pub registrations: RegistrationCache,
+    pub pd: Arc<Pd>,
+    pub spare_windows: Vec<Window>,
+    /// The longest READ or WRITE.
+    pub piece_len: usize,
     /// QP numbers and their send QPs, sorted.
     send_qps: Vec<(u32, Slot)>,
     /// Whether the last poll left the CQ empty.
@@ -43,7 +49,9 @@ impl PolledQueues {
     ) -> Self {
         Self {
             cq: Arc::clone(&queues.cq),
-            registrations: RegistrationCache::new(Arc::clone(&queues.pd)),
+            pd: Arc::clone(&queues.pd),
+            spare_windows: Vec::new(),
+            piece_len: piece_len(queues.device()),
             receives,
             credit_pool: CreditPool::new(shared_receives),
             free_low: free_buffers.len() / 2,
@@ -83,8 +91,10 @@ impl PolledQueues {
         self.send_qps.retain(|send_qp| send_qp.1 != slot);
     }
 
-    pub fn has_send_qps(&self) -> bool {
-        !self.send_qps.is_empty()
+    /// The spare windows that are not worth keeping, if there are any.
+    pub fn take_surplus_windows(&mut self) -> Option<Vec<Window>> {
+        let kept = SPARE_WINDOWS * usize::from(!self.send_qps.is_empty());
+        (self.spare_windows.len() > kept).then(|| self.spare_windows.split_off(kept))
     }
 
     #[inline]

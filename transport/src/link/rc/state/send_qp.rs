@@ -19,6 +19,8 @@ pub struct SendQp {
     pub queues_id: usize,
     /// The most unfinished sends at which a frame may still follow.
     backed_up_at: u32,
+    /// The same, unless frames are held back.
+    data_depth: u32,
     pub inline: usize,
     /// When Soft-RoCE resends a packet it repeats every later request, and opening a window twice
     /// fails the QP.
@@ -43,6 +45,7 @@ impl SendQp {
             queues_id: queues.id,
             repeats_openings: queues.device().is_soft_roce(),
             backed_up_at: sends,
+            data_depth: sends,
             inline,
             has_failed: false,
             acknowledged_at_tick: 0,
@@ -74,15 +77,31 @@ impl SendQp {
         !self.is_backed_up() && !self.sends.has_staged()
     }
 
-    /// Whether a window is free, and there is room to open it and to send its descriptor.
-    pub fn can_offer(&self) -> bool {
-        self.sends.windows().has_free() && self.sends.room() >= u32::from(RENDEZVOUS_SLOTS) + 2
+    /// Makes the QP count as backed up, or as what it is.
+    pub fn hold_frames(&mut self, is_held: bool) {
+        self.backed_up_at = if is_held { 0 } else { self.data_depth };
+    }
+
+    /// Whether there is room to open a window and to send its offer.
+    pub fn has_window_room(&self) -> bool {
+        self.sends.room() >= u32::from(RENDEZVOUS_SLOTS) + 2
+    }
+
+    /// Whether a READ or a WRITE may follow `posted` others. The first few have slots of their own,
+    /// and the rest leave some for frames.
+    pub fn has_piece_room(&self, posted: usize) -> bool {
+        match posted < RENDEZVOUS_SLOTS.into() {
+            true => self.sends.room() > 0,
+            false => !self.is_backed_up() && posted < self.data_depth as usize * 3 / 4,
+        }
     }
 
     /// Whether a window may not open until more has completed. Soft-RoCE holds the closing of one
-    /// back until all before it is acknowledged, so it is safe just after that too.
+    /// back until all before it is acknowledged, so it is safe just after that, or after an opening.
     pub fn must_settle_first(&self) -> bool {
-        self.repeats_openings && self.sends.outstanding() > 0 && !self.sends.has_just_closed()
+        self.repeats_openings
+            && self.sends.outstanding() > 0
+            && !self.sends.has_just_changed_window()
     }
 
     /// Whether a link may send one frame although the send QP is backed up or buffers are few. One that has
@@ -92,7 +111,7 @@ impl SendQp {
         let awaits_nothing = self.sends.outstanding() == self.sends.unsignalled();
         let is_idle =
             awaits_nothing || sent_to.is_none_or(|position| self.sends.has_completed(position));
-        is_idle && self.sends.room() > CONTROL_SENDS + u32::from(RENDEZVOUS_SLOTS)
+        is_idle && self.backed_up_at > 0 && self.sends.room() > CONTROL_SENDS + u32::from(RENDEZVOUS_SLOTS)
     }
 
     /// Whether an update or a probe fits, leaving a slot for every RDMA READ that may be asked of us.
