@@ -2,7 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::{fmt, io};
 
 use crate::region::{Keys, Region, Unregistered};
@@ -30,11 +30,6 @@ impl Buffer {
         let region = Arc::new(Region::new(len, &Unregistered)?);
         // SAFETY: the region has that length, and no other buffer.
         Ok(unsafe { Self::new(&region, 0, size) })
-    }
-
-    /// Keeps the memory mapped, even if the buffer goes first.
-    pub fn mapping(&self) -> Mapping {
-        Mapping::new(&self.region)
     }
 
     /// # Safety
@@ -75,26 +70,6 @@ impl Buffer {
     #[inline]
     pub(crate) fn is_in(&self, region: &Arc<Region>) -> bool {
         Arc::ptr_eq(&self.region, region)
-    }
-}
-
-/// Keeps a buffer's memory mapped, without giving access to it.
-pub struct Mapping {
-    _pages: Arc<dyn Send + Sync>,
-    region: Weak<Region>,
-}
-
-impl Mapping {
-    fn new(region: &Arc<Region>) -> Self {
-        Self {
-            _pages: region.pages(),
-            region: Arc::downgrade(region),
-        }
-    }
-
-    /// Whether the memory still has a buffer or a pool.
-    pub fn has_buffers(&self) -> bool {
-        self.region.strong_count() > 0
     }
 }
 

@@ -11,6 +11,6 @@ mod region;
 pub mod ring;
 pub mod user;
 
-pub use buffer::{Buffer, Mapping};
+pub use buffer::Buffer;
 pub use pool::{Pool, SizeClass};
 pub use region::{Keys, Registrar, Registration, Unregistered};

@@ -2,7 +2,6 @@
 
 use std::io;
 use std::ptr::NonNull;
-use std::sync::Arc;
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
@@ -54,7 +53,7 @@ pub(crate) struct Region {
     // Declared first: the device must let go before the memory is unmapped.
     registration: Box<dyn Registration>,
     _withheld: Withheld,
-    map: Arc<MmapRaw>,
+    map: MmapRaw,
     on_huge_pages: bool,
 }
 
@@ -73,18 +72,13 @@ impl Region {
         Ok(Self {
             registration,
             _withheld,
-            map: Arc::new(map),
+            map,
             on_huge_pages,
         })
     }
 
     pub(crate) fn start(&self) -> *mut u8 {
         self.map.as_mut_ptr()
-    }
-
-    /// Keeps the memory mapped, but not registered.
-    pub(crate) fn pages(&self) -> Arc<MmapRaw> {
-        Arc::clone(&self.map)
     }
 
     pub(crate) fn keys(&self) -> Keys {

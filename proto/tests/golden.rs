@@ -192,7 +192,7 @@ fn reliable_connections() -> Examples {
         ),
         ("The first frame", flow.send_frame().to_bytes().to_vec()),
         ("A rendezvous header", rendezvous_header(&mut flow)),
-        ("A rendezvous frame", descriptor.to_bytes().to_vec()),
+        ("A descriptor", descriptor.to_bytes().to_vec()),
     ]
 }
 

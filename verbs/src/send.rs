@@ -367,9 +367,9 @@ impl SendQueue {
         self.stage_span(opcode::IBV_WR_RDMA_WRITE, fence, from, to);
     }
 
-    fn stage_span(&mut self, opcode: opcode::Type, flags: u32, local: Registered, at: Remote) {
+    fn stage_span(&mut self, opcode: opcode::Type, fence: u32, local: Registered, at: Remote) {
         let position = self.staged_to;
-        let work = self.stage(opcode, flags, local.entry(), None, &ConnectedPeer);
+        let work = self.stage(opcode, fence, local.entry(), None, &ConnectedPeer);
         work.wr.rdma = sys::rdma_t {
             remote_addr: at.address,
             rkey: at.key,

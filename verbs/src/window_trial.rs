@@ -9,8 +9,8 @@ use verbus_mempool::user::Owner;
 
 use crate::sys::{self, ibv_qp_attr_mask as mask, ibv_qp_state as state};
 use crate::{
-    CompletionBatch, Cq, Pd, Qp, QpCapacity, QpConfig, QpKind, Registered, Result, Rights, SendQueue, Status,
-    Window,
+    CompletionBatch, Cq, Pd, Qp, QpCapacity, QpConfig, QpKind, Registered, Result, Rights,
+    SendQueue, Status, Window,
 };
 
 /// Binding takes microseconds on an adapter.

@@ -160,9 +160,7 @@ impl Flow {
     ) -> Result<Kind, Violation> {
         let kind = header.kind().ok_or(Violation("an unknown kind of frame"))?;
         if self.rendezvous_sent.wrapping_sub(header.fetched()) > self.rendezvous_unfetched() {
-            return Err(Violation(
-                "a receipt for offers that were never made",
-            ));
+            return Err(Violation("a receipt for offers that were never made"));
         }
         match kind {
             Kind::Frame => self.take_credits(1)?,

@@ -73,6 +73,7 @@ INTERPOSE struct ibv_context *ibv_open_device(struct ibv_device *device)
 	read_faults(context);
 	if (has_fault(context, NO_WINDOWS))
 		context->ops.alloc_mw = refuse_window;
+	context->ops.dealloc_mw = deallocate_window;
 	context->ops.poll_cq = poll_cq;
 	context->ops.req_notify_cq = arm_cq;
 	context->ops.post_send = post_send;

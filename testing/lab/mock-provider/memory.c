@@ -49,6 +49,8 @@ static int forget(struct ibv_mr *mr)
 	LOCK_UNTIL_RETURN;
 	if (is_region_posted(mr))
 		return breach(EBUSY, "memory is deregistered while an unfinished request names it");
+	if (has_window(mr))
+		return breach(EBUSY, "memory is deregistered while a window is bound to it");
 	struct region *region = find_region(mr);
 	if (region) {
 		LIST_REMOVE(region, link);

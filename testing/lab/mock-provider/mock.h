@@ -91,6 +91,15 @@ int check_entries(struct ibv_pd *pd, const struct ibv_sge *sges, int count, uint
 		  unsigned access);
 uint64_t total_length(const struct ibv_sge *sges, int count);
 
+/* ---- windows.c: all but the last need the lock ---- */
+
+/* Checks a bind, and changes its region to one with the window's bounds. */
+int admit_bind(struct ibv_qp *qp, struct ibv_send_wr *wr);
+int check_invalidation(struct ibv_qp *qp, uint32_t key);
+void finish_invalidation(struct ibv_qp *qp, uint32_t key);
+bool has_window(const struct ibv_mr *mr);
+int deallocate_window(struct ibv_mw *mw);
+
 /* ---- completions.c ---- */
 
 void hold_cq(struct ibv_cq *cq);

@@ -18,6 +18,8 @@ struct work {
 	/* The first entry, unless the request has none or is inline. */
 	struct ibv_sge sge;
 	struct ibv_ah *ah;
+	/* The key that it invalidates, or else 0. */
+	uint32_t invalidates;
 	/* Of the bytes that the device is to read, or else 0. */
 	uint64_t digest;
 	/* A receive that has been given up as lost, or a READ that has been overtaken. */
@@ -161,6 +163,10 @@ static int admit_send(struct ibv_qp *qp, struct ibv_send_wr *wr)
 	/* Soft-RoCE fails a bind that runs past the end of its region. */
 	if (wr->opcode == IBV_WR_BIND_MW && has_fault(qp->context, FAIL_BIND))
 		wr->bind_mw.bind_info.length = wr->bind_mw.bind_info.mr->length + 1;
+	else if (wr->opcode == IBV_WR_BIND_MW && admit_bind(qp, wr))
+		return errno;
+	if (wr->opcode == IBV_WR_LOCAL_INV && check_invalidation(qp, wr->invalidate_rkey))
+		return errno;
 
 	struct work *work = enqueue(queue, wr->wr_id);
 	if (!work)
@@ -170,6 +176,7 @@ static int admit_send(struct ibv_qp *qp, struct ibv_send_wr *wr)
 		work->digest = fetches(wr) ? 0 : digest_of(&work->sge);
 	}
 	work->may_be_overtaken = fetches(wr) && qp->context->device->transport_type == IBV_TRANSPORT_IWARP;
+	work->invalidates = wr->opcode == IBV_WR_LOCAL_INV ? wr->invalidate_rkey : 0;
 	work->ah = qp->qp_type == IBV_QPT_UD ? wr->wr.ud.ah : NULL;
 	wr->wr_id = work->handle;
 	return 0;
@@ -291,7 +298,7 @@ static void corrupt_receive(struct ibv_qp *qp, const struct work *work, uint32_t
 }
 
 /* A completion also ends the unsignalled sends before it. */
-static void finish_sends(struct work *last, bool succeeded)
+static void finish_sends(struct plain_qp *self, struct work *last, bool succeeded)
 {
 	struct work_queue *queue = last->queue;
 	for (struct work *work = TAILQ_FIRST(&queue->works), *next; work; work = next) {
@@ -302,6 +309,8 @@ static void finish_sends(struct work *last, bool succeeded)
 		}
 		if (succeeded && work->digest && work->digest != digest_of(&work->sge))
 			breach(EINVAL, "a send's bytes are changed before its completion is polled");
+		if (succeeded && work->invalidates)
+			finish_invalidation(self->qp, work->invalidates);
 		dequeue(work);
 	}
 }
@@ -319,7 +328,7 @@ bool finish_request(struct ibv_cq *cq, struct ibv_wc *wc)
 	if (work->queue->is_for_sends) {
 		if (succeeded && wc->opcode == IBV_WC_RDMA_READ)
 			corrupt(cq->context, CORRUPT_READ, work->sge.addr, work->sge.length);
-		finish_sends(work, succeeded);
+		finish_sends(self, work, succeeded);
 		return self;
 	}
 	if (self && succeeded)

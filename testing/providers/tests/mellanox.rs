@@ -7,8 +7,8 @@ use verbus_providers::{
     Connection, Datagrams, Model, create_qp, create_xrc_target, with_locked_memory,
 };
 use verbus_verbs::{
-    Attachment, Registered, Rights, Window, CompletionBatch, ConnectedPeer, Cq, DATAGRAM_MAX, Pd, Qp, QpCapacity,
-    QpConfig, QpKind, Remote, SendQueue, Srq, inline_max,
+    Attachment, CompletionBatch, ConnectedPeer, Cq, DATAGRAM_MAX, Pd, Qp, QpCapacity, QpConfig,
+    QpKind, Registered, Remote, Rights, SendQueue, Srq, Window, inline_max,
 };
 
 /// The defaults, and each size at both ends of its range.

@@ -1,18 +1,15 @@
 //! Peers that break the link protocol get an error, and harm nobody else.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use verbus_cm::raw::EventKind;
 use verbus_lab::{IP, resources};
-use verbus_mempool::Buffer;
-use verbus_proto::rc::{Descriptor, Flow, LinkName, Refusal, RendezvousClass};
-use verbus_proto::stream::log::{Block, Log};
-use verbus_proto::wire::record::{self, Kind};
+use verbus_mempool::user::{Owner, Span};
+use verbus_proto::rc::{Descriptor, Flow, LinkName, Refusal};
 use verbus_transport::error::ErrorKind;
 use verbus_transport::link::Fabric;
 
-use crate::host::{Host, connect, exchange, listener, until};
+use crate::host::{Host, connect, exchange, listener, record, until};
 use crate::raw_peer::{RawPeer, request};
 
 #[test]
@@ -27,35 +24,17 @@ fn each_broken_rule_ends_only_the_link_that_broke_it() {
         };
         [Flow::new(honest, honest, 1).send_frame().to_bytes(), [9; 8]].concat()
     };
-    let descriptor: Send = |flow| {
-        let descriptor = Descriptor {
-            address: 0,
-            key: 0,
-            len: u32::MAX,
-        };
-        [
-            &flow.send_rendezvous().to_bytes()[..],
-            &descriptor.to_bytes(),
-        ]
-        .concat()
-    };
-    let unasked: Send = |flow| {
-        let descriptor = Descriptor {
-            address: 0,
-            key: 0,
-            len: 8,
-        };
-        [
-            &flow.send_rendezvous().to_bytes()[..],
-            &descriptor.to_bytes(),
-        ]
-        .concat()
-    };
-    let cases: [(&[Send], &str); 5] = [
+    fn offer(flow: &mut Flow, len: u32, record: &[u8]) -> Vec<u8> {
+        let (address, key) = (0, 0);
+        let descriptor = Descriptor { address, key, len }.to_bytes();
+        [&flow.send_rendezvous().to_bytes()[..], &descriptor, record].concat()
+    }
+    let cases: [(&[Send], &str); 6] = [
         (&[frame, frame], "more than its credit"),
         (&[for_another], "a frame for another link"),
-        (&[descriptor], "a malformed descriptor"),
-        (&[unasked], "no room for"),
+        (&[|it| offer(it, 0, &record(0))], "a malformed offer"),
+        (&[|it| offer(it, 8, &[])], "a malformed offer"),
+        (&[|it| offer(it, 8, &record(16))], "two lengths"),
         (&[|_| vec![1, 2, 3]], "no header"),
     ];
     let ((mut server, address), mut honest) = (listener(&format!("rdma://{IP}:PORT")), Host::new());
@@ -97,7 +76,7 @@ fn another_version_is_refused_and_a_silent_peer_is_dropped() {
     };
     let refusal = Refusal::parse(&data);
     assert!(
-        matches!(&refusal, Some(Refusal::Incompatible(why)) if why.contains("versions 1 and 9")),
+        matches!(&refusal, Some(Refusal::Incompatible(why)) if why.contains("versions 2 and 9")),
         "{refusal:?}"
     );
 
@@ -117,22 +96,12 @@ const SECRET: u8 = 0x5e;
 const OFFERED: u8 = 0x0f;
 const OFFERED_LEN: usize = 70_001;
 
-/// Appends a message, and returns the block that it is in.
-fn append(log: &mut Log, topic: u32, len: usize, byte: u8) -> Arc<Block> {
-    assert!(log.make_room(len, || u64::MAX));
-    let position = log.head().position;
-    log.append(Kind::MESSAGE, topic, len, |body| body.fill(byte));
-    Arc::clone(log.large_at(position).block())
-}
-
-/// A peer that has been offered `block`, and where it was told to read.
-fn offered(server: &mut Host, address: &str, block: &Arc<Block>) -> (RawPeer, Descriptor) {
+/// A peer that has been offered `body`, and where it was told to read.
+fn offered(server: &mut Host, address: &str, body: Span) -> (RawPeer, Descriptor) {
     let mut peer = RawPeer::accepted(address);
-    peer.flow.take_rendezvous(RendezvousClass::SMALLEST);
     let link = peer.send_first(server);
-    until([&mut *server], |[it]| {
-        it.fabric.can_lend(link, block) && it.fabric.lend(link, block)
-    });
+    assert!(server.fabric.can_offer(link, &body));
+    assert!(server.fabric.offer(link, &record(body.len()), &body));
     let descriptor = peer.hear(server, |_, descriptor| descriptor.is_some());
     (peer, descriptor.unwrap())
 }
@@ -142,49 +111,32 @@ fn offered(server: &mut Host, address: &str, block: &Arc<Block>) -> (RawPeer, De
 fn a_peer_reads_only_what_it_is_offered_and_writes_nothing() {
     let (mut server, address) = listener(&format!("rdma://{IP}:PORT?liveness=600s"));
     let server = &mut server;
-    let mut log =
-        Log::new(64 << 10, 0).with_allocator(|len| Some(Box::new(Buffer::unregistered(len).ok()?)));
-    // The block that is offered has held a longer message on another topic.
-    let used = [(); 3].map(|()| Arc::as_ptr(&append(&mut log, 1, 128 << 10, SECRET)));
-    let block = append(&mut log, 2, OFFERED_LEN, OFFERED);
-    assert!(used.contains(&Arc::as_ptr(&block)));
-    let secret = append(&mut log, 1, OFFERED_LEN, SECRET);
-    let (mut insider, secret_place) = offered(server, &address, &secret);
+    let parts = [SECRET, OFFERED, SECRET].map(|byte| vec![byte; OFFERED_LEN]);
+    let memory = Owner::from(parts.concat());
+    let part =
+        |index: usize| (memory.span(index * OFFERED_LEN..(index + 1) * OFFERED_LEN)).unwrap();
 
-    let owners = Arc::strong_count(&block);
-    let (mut peer, place) = offered(server, &address, &block);
-    let frame = peer.read(place).unwrap();
-    let body = record::read(&mut &*frame).unwrap().body;
-    assert!(body == [OFFERED; OFFERED_LEN] && frame.ends_with(&[0; 7]));
-    assert_eq!(Arc::strong_count(&block), owners + 1);
+    let (mut peer, place) = offered(server, &address, part(1));
+    assert!(peer.read(place).unwrap() == parts[1] && !memory.is_free());
     peer.flow.rendezvous_fetched();
     peer.send_update();
-    until([&mut *server], |_| Arc::strong_count(&block) == owners);
+    until([&mut *server], |_| memory.is_free());
     assert_eq!(peer.read(place), None, "after it said that it had fetched");
 
-    let (mut peer, _) = offered(server, &address, &block);
+    let (mut insider, secret_place) = offered(server, &address, part(0));
+    let (mut peer, _) = offered(server, &address, part(1));
     assert_eq!(peer.read(secret_place), None, "with another peer's key");
 
-    let (mut peer, place) = offered(server, &address, &block);
-    let elsewhere = Descriptor {
-        key: place.key,
-        ..secret_place
-    };
-    assert_eq!(peer.read(elsewhere), None, "another message, with its key");
+    for shift in [-1, 1] {
+        let (mut peer, mut place) = offered(server, &address, part(1));
+        place.address = place.address.wrapping_add_signed(shift);
+        assert_eq!(peer.read(place), None, "{shift} bytes off");
+    }
 
-    // Soft-RoCE checks the bounds of the registration, and not those of the window.
-    let (mut peer, place) = offered(server, &address, &block);
-    let tail = Descriptor {
-        address: place.address + u64::from(place.len),
-        len: 50_000,
-        ..place
-    };
-    assert!(peer.read(tail).is_none_or(|tail| tail == [0; 50_000]));
+    let (mut peer, place) = offered(server, &address, part(1));
+    assert!(!peer.write(place) && memory.get().unwrap() == parts.concat());
 
-    let (mut peer, place) = offered(server, &address, &block);
-    assert!(!peer.write(place) && block.body() == [OFFERED; OFFERED_LEN]);
-
-    assert!(insider.read(secret_place).unwrap().contains(&SECRET));
+    assert!(insider.read(secret_place).unwrap() == parts[0]);
 }
 
 #[test]
@@ -206,36 +158,4 @@ fn a_peer_that_guesses_address_and_key_reaches_none_of_anothers_frames() {
     assert!(!RawPeer::accepted(&address).write(place));
     server.peer().is_paused = false;
     until([&mut server], |[it]| it.peer().received == 64);
-}
-
-#[test]
-#[ignore = "needs the lab"]
-fn only_an_admitted_peer_gets_rendezvous_buffers_and_none_larger_than_a_message() {
-    let (mut server, address) = listener(&format!("rdma://{IP}:PORT?max_message=1MiB"));
-    let mut honest = Host::new();
-    server.admits = false;
-    let mut peer = RawPeer::accepted(&address);
-    let registrations = resources("mr");
-    peer.flow.want_rendezvous(RendezvousClass::LARGEST);
-    peer.flow.take_rendezvous(RendezvousClass::LARGEST);
-    let link = peer.send_first(&mut server);
-    // The manager serves in order, so by the time that this link is up it has done all it was told.
-    server.fabric.claim(link, 1 << 20);
-    connect(&mut server, &mut honest, &address, 1);
-    assert!(server.fabric.claim(link, 1 << 20).unwrap().len() < 1024);
-    assert_eq!(
-        resources("mr"),
-        registrations + 1,
-        "only the honest peer's queues"
-    );
-
-    server.fabric.admit(link, true);
-    peer.hear(&mut server, |flow, _| {
-        flow.peer_takes_rendezvous() != RendezvousClass::NONE
-    });
-    assert_eq!(
-        peer.flow.peer_takes_rendezvous(),
-        RendezvousClass::holding(1 << 20)
-    );
-    assert_eq!(resources("mr"), registrations + 2);
 }

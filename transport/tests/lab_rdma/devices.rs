@@ -3,8 +3,11 @@
 use std::time::Duration;
 
 use verbus_lab::{FAR, IP, resources, wait_for};
+use verbus_mempool::user::Owner;
 use verbus_transport::error::ErrorKind;
+use verbus_transport::link::Fabric;
 use verbus_transport::stats::Counter;
+use verbus_verbs::registered_bytes;
 
 use crate::host::{Host, connect, exchange, listener, pair, until};
 use crate::raw_peer::RawPeer;
@@ -37,9 +40,7 @@ fn copies_and_says_so_once(switch: &str, cause: &str) {
     verbus_lab::mock(switch);
     let ((mut server, address), mut client) = (listener(&format!("rdma://{IP}:PORT")), Host::new());
     connect(&mut server, &mut client, &address, 2);
-    while server.warnings.len() + client.warnings.len() < 4 {
-        exchange(&mut server, &mut client, 128 << 10, usize::MAX);
-    }
+    exchange(&mut server, &mut client, 128 << 10, usize::MAX);
     exchange(&mut server, &mut client, 128 << 10, usize::MAX);
     // One for each link.
     assert_eq!((server.warnings.len(), client.warnings.len()), (2, 2));
@@ -87,6 +88,29 @@ fn a_low_locked_memory_limit_copies_and_says_so() {
         exchange(&mut server, &mut client, 128 << 10, usize::MAX);
     }
     assert!(server.warnings[0].to_string().contains("ulimit -l"));
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn a_receiver_that_cannot_register_its_span_still_gets_the_body_and_says_why() {
+    verbus_lab::limit_locked_memory(16 << 20);
+    let (mut server, mut client) = pair(&format!("rdma://{IP}:PORT"));
+    // Both ends are in this process, so this leaves room for the sender's span alone.
+    let len = 192 << 10;
+    let ballast = (13 << 20) - registered_bytes() - len * 3 / 2;
+    let ballast = Owner::from(vec![0; ballast]).span(0..ballast).unwrap();
+    let link = *server.peers.keys().next().unwrap();
+    assert!(server.fabric.can_offer(link, &ballast));
+    for _ in 0..2 {
+        server.peer().send(len as u64, usize::MAX);
+        let all = registered_bytes();
+        until([&mut server, &mut client], |[server, client]| {
+            client.peer().received == server.peer().goal && registered_bytes() == all
+        });
+    }
+    assert_eq!(client.count(Counter::BytesCopied), 2 * len as u64);
+    assert_eq!((server.warnings.len(), client.warnings.len()), (0, 1));
+    assert!(client.warnings[0].to_string().contains("ulimit -l"));
 }
 
 #[test]

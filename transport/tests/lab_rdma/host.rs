@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use verbus_lab::TIMEOUT;
+use verbus_mempool::user::{Owner, Span};
 use verbus_transport::config::Address;
 use verbus_transport::error::{Error, Result};
 use verbus_transport::link::rc::RdmaFabric;
@@ -15,6 +16,27 @@ use verbus_transport::link::{
 use verbus_transport::runtime::Runtime;
 use verbus_transport::runtime::wakeup::Wakeup;
 use verbus_transport::stats::{Counter, Row};
+
+/// The longest body that is offered, unless a test says otherwise.
+const BODY_LEN: usize = 256 << 10;
+
+/// What has arrived and is yet to be read.
+enum Held {
+    Frame(Frame),
+    /// An offer's memory, which is `None` if it is discarded, and its length.
+    Body(Option<Owner>, usize),
+}
+
+impl std::fmt::Debug for Held {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(["a frame", "a body"][usize::from(matches!(self, Self::Body(..)))])
+    }
+}
+
+/// The record of an offer of `len` bytes. A link does not read it.
+pub fn record(len: usize) -> Vec<u8> {
+    [0, len as u64].map(u64::to_le_bytes).concat()
+}
 
 /// One link. Each way carries a stream of words that count up from 0.
 #[derive(Debug)]
@@ -27,9 +49,20 @@ pub struct Peer {
     pub goal: u64,
     /// The most to put in one frame.
     pub frame_len: usize,
+    /// The most to put in one offer.
+    pub body_len: usize,
     pub is_paused: bool,
+    /// Whether it discards the bodies that are offered.
+    pub discards: bool,
+    pub transferred: usize,
+    /// How many of the held bodies have landed.
+    landed: usize,
+    /// A body that the link has had no room for.
+    body: Option<Span>,
+    /// The end of the last body that could not be offered.
+    copies_to: u64,
     pub down: Option<Error>,
-    held: VecDeque<Frame>,
+    held: VecDeque<Held>,
 }
 
 pub struct Host {
@@ -40,8 +73,6 @@ pub struct Host {
     pub warnings: Vec<Error>,
     /// What each new link is to send.
     pub goal: u64,
-    /// Whether new links count as having finished their handshake.
-    pub admits: bool,
     request_ids: u64,
     dials: BTreeMap<u64, (String, ServiceId)>,
 }
@@ -67,7 +98,6 @@ impl Host {
             failures,
             warnings,
             goal: 0,
-            admits: true,
             request_ids: 0,
             dials: BTreeMap::new(),
         }
@@ -126,9 +156,11 @@ impl Host {
         self.peers.retain(|&link, peer| {
             let closes = wanted(peer);
             if closes {
-                peer.held
-                    .drain(..)
-                    .for_each(|frame| self.fabric.release(link, frame));
+                for held in peer.held.drain(..) {
+                    if let Held::Frame(frame) = held {
+                        self.fabric.release(link, frame);
+                    }
+                }
                 self.fabric.close(link);
             }
             !closes
@@ -158,20 +190,34 @@ impl Host {
                     received: 0,
                     goal: self.goal,
                     frame_len: usize::MAX,
+                    body_len: BODY_LEN,
                     is_paused: false,
+                    discards: false,
+                    transferred: 0,
+                    landed: 0,
+                    body: None,
+                    copies_to: 0,
                     down: None,
                     held: VecDeque::new(),
                 };
-                if self.admits {
-                    self.fabric.admit(link, true);
-                }
                 assert!(self.peers.insert(link, peer).is_none());
             }
             LinkEvent::Frame(link, frame) => {
                 let peer = self.peers.get_mut(&link).unwrap();
                 assert!(peer.down.is_none());
-                peer.held.push_back(frame);
+                peer.held.push_back(Held::Frame(frame));
             }
+            LinkEvent::Offer(link, frame) => {
+                let len = usize::from_le_bytes(*frame.bytes().last_chunk().unwrap());
+                self.fabric.release(link, frame);
+                let peer = self.peers.get_mut(&link).unwrap();
+                let mut memory = (!peer.discards).then(|| Owner::from(vec![0; len]));
+                let into = memory.as_mut().and_then(|it| it.span_mut(0..len));
+                self.fabric.take_offer(link, into);
+                peer.held.push_back(Held::Body(memory, len));
+            }
+            LinkEvent::Landed(link) => self.peers.get_mut(&link).unwrap().landed += 1,
+            LinkEvent::Transferred(link) => self.peers.get_mut(&link).unwrap().transferred += 1,
             LinkEvent::Down(link, error) => assert!(
                 self.peers
                     .get_mut(&link)
@@ -206,23 +252,71 @@ impl Peer {
     }
 
     pub fn first_unread(&self) -> &Frame {
-        &self.held[0]
+        let Held::Frame(frame) = &self.held[0] else {
+            panic!("it is a body")
+        };
+        frame
     }
 
     fn read(&mut self, link: LinkId, fabric: &mut RdmaFabric) {
-        let count = if self.is_paused { 0 } else { self.held.len() };
-        for frame in self.held.drain(..count) {
-            for word in frame.bytes().chunks(8) {
-                assert_eq!(word, self.received.to_le_bytes());
-                self.received += 8;
+        let can_read = |it: &Self| match it.held.front() {
+            Some(Held::Body(..)) => it.landed > 0,
+            other => other.is_some(),
+        };
+        while !self.is_paused && can_read(self) {
+            match self.held.pop_front().unwrap() {
+                Held::Frame(frame) => {
+                    self.check(frame.bytes());
+                    fabric.release(link, frame);
+                }
+                Held::Body(memory, len) => {
+                    self.landed -= 1;
+                    match memory {
+                        Some(memory) => self.check(memory.get().expect("let go of")),
+                        None => self.received += len as u64,
+                    }
+                }
             }
-            fabric.release(link, frame);
         }
+    }
+
+    fn check(&mut self, bytes: &[u8]) {
+        for word in bytes.chunks(8) {
+            assert_eq!(word, self.received.to_le_bytes());
+            self.received += 8;
+        }
+    }
+
+    /// Offers the next `want` bytes. Returns whether they went, unless they must be copied.
+    fn offer(&mut self, link: LinkId, fabric: &mut RdmaFabric, want: usize) -> Option<bool> {
+        let len = want.min(self.body_len);
+        let body = self.body.take().unwrap_or_else(|| {
+            let words = (self.sent..).step_by(8).take(len / 8);
+            let bytes: Vec<u8> = words.flat_map(u64::to_le_bytes).collect();
+            Owner::read_only(bytes, |it| it).span(0..len).unwrap()
+        });
+        if !fabric.can_offer(link, &body) {
+            self.copies_to = self.sent + body.len() as u64;
+            return None;
+        }
+        let has_gone = fabric.offer(link, &record(body.len()), &body);
+        match has_gone {
+            true => self.sent += body.len() as u64,
+            false => self.body = Some(body),
+        }
+        Some(has_gone)
     }
 
     fn write(&mut self, link: LinkId, fabric: &mut RdmaFabric) {
         while self.sent < self.goal {
             let want = self.frame_len.min((self.goal - self.sent) as usize);
+            if self.body.is_some() || want >= 64 << 10 && self.sent >= self.copies_to {
+                match self.offer(link, fabric, want) {
+                    Some(true) => continue,
+                    Some(false) => break,
+                    None => {}
+                }
+            }
             let Some(claim) = fabric.claim(link, want) else {
                 break;
             };

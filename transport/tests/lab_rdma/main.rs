@@ -8,5 +8,6 @@ mod faults;
 mod host;
 mod lanes;
 mod raw_peer;
+mod remote_memory;
 mod set_up;
 mod traffic;

@@ -148,7 +148,7 @@ impl RawPeer {
                 let kind =
                     (self.flow).receive(Header::from_bytes(*header), body, &mut CreditPool::new(0));
                 if kind.unwrap() == Kind::Rendezvous {
-                    descriptor = Descriptor::parse(body);
+                    descriptor = Descriptor::parse(&body[..Descriptor::LEN]);
                 }
             }
             is_done(&self.flow, descriptor)

@@ -14,18 +14,21 @@ fn assert_says(error: Error, kind: ErrorKind, words: &[&str]) {
     assert!(error.kind() == kind && says_all, "{error:?}");
 }
 
-/// Root may lock any amount, so this gives up being root as well.
-fn limit_locked_memory(bytes: u64) {
-    verbus_lab::sh("chmod a+rw /dev/infiniband/*");
+fn set_locked_memory_limit(bytes: u64) {
     let limit = libc::rlimit {
         rlim_cur: bytes,
         rlim_max: bytes,
     };
-    // SAFETY: plain system calls, in a process that runs only this test.
-    unsafe {
-        assert_eq!(libc::setrlimit(libc::RLIMIT_MEMLOCK, &limit), 0);
-        assert_eq!(libc::setuid(65_534), 0);
-    }
+    // SAFETY: a plain system call, in a process that runs only this test.
+    assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_MEMLOCK, &limit) }, 0);
+}
+
+/// Root may lock any amount, so this gives up being root as well.
+fn limit_locked_memory(bytes: u64) {
+    verbus_lab::sh("chmod a+rw /dev/infiniband/*");
+    set_locked_memory_limit(bytes);
+    // SAFETY: as above.
+    assert_eq!(unsafe { libc::setuid(65_534) }, 0);
 }
 
 #[test]
@@ -184,11 +187,9 @@ fn a_connection_past_the_limit_is_refused_and_the_rest_carry_on() {
     );
 }
 
-/// With this limit a thread's first queues hold 128 connections.
-const TIGHT_LIMIT: u64 = 64 << 20;
-
 fn adds_queues_and_gives_them_back(scheme: &str) {
-    limit_locked_memory(TIGHT_LIMIT);
+    // The first queues then hold 128 connections. Root may pass it, as the mock provider must.
+    set_locked_memory_limit(64 << 20);
     let not_ready = not_ready_count();
     let (mut server, address) = listener(&format!("{scheme}://{IP}:PORT?liveness=600s"));
     let mut client = Host::new();

@@ -40,17 +40,35 @@ fn xrc_frames_of_every_size_arrive_in_order() {
 fn large_frames_are_read_remotely_and_keep_their_place_under_loss() {
     let (mut server, mut client) =
         pair(&format!("rdma://{FAR}:PORT?ack_timeout=40ms&liveness=60s"));
-    while client.count(Counter::RemoteReads) == 0 {
-        exchange(&mut server, &mut client, 128 << 10, usize::MAX);
-    }
     let _loss = Change::wire_loss(1.0);
-    let before = client.count(Counter::RemoteReads);
     for _ in 0..6 {
-        // One rendezvous frame, and a small one straight behind it.
+        // One offer, and a small frame straight behind it.
         exchange(&mut server, &mut client, (256 << 10) + 64, usize::MAX);
     }
-    assert_eq!(client.count(Counter::RemoteReads), before + 6);
+    assert_eq!(client.count(Counter::RemoteReads), 6);
     assert!(packets_lost() > 0);
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn a_body_longer_than_a_request_arrives_uncopied_and_discarded_ones_keep_their_place() {
+    let (mut server, mut client) = pair(&format!("rdma://{IP}:PORT?liveness=600s"));
+    // Soft-RoCE takes 8 MiB in a request.
+    let long = (8 << 20) + 8;
+    server.peer().body_len = long;
+    server.peer().send(long as u64, usize::MAX);
+    until([&mut server, &mut client], |[server, _]| {
+        server.is_drained()
+    });
+    server.peer().body_len = 64 << 10;
+    server.peer().send(12 << 16, usize::MAX);
+    until([&mut server, &mut client], |[server, client]| {
+        client.peer().discards = client.count(Counter::FramesReceived) % 3 == 1;
+        server.is_drained() && client.peer().received == server.peer().goal
+    });
+    assert!((1..13).contains(&client.count(Counter::RemoteReads)));
+    let counts = [Counter::FramesReceived, Counter::BytesCopied].map(|it| client.count(it));
+    assert_eq!(counts, [13, 0]);
 }
 
 #[test]

@@ -15,7 +15,10 @@ use super::control::{ControlTask, Listen, QueueSets};
 use super::engine::{AliasedBox, Engine, FastPath, Polled};
 use crate::config::{Address, Scheme};
 use crate::error::{Error, ErrorKind, Result};
-use crate::link::{Fabric, FabricContext, Frame, LinkEvent, LinkId, LinkRequestId, RemoteMemory, ServiceId, Transfer, Window};
+use crate::link::{
+    Fabric, FabricContext, Frame, LinkEvent, LinkId, LinkRequestId, RemoteMemory, ServiceId,
+    Transfer, Window,
+};
 use crate::runtime::Runtime;
 use crate::runtime::control::TaskHandle;
 use crate::runtime::wakeup::Wakeup;

@@ -115,7 +115,12 @@ impl Engine {
         let kind = link.flow.receive(header, body, &mut queues.credit_pool);
         let offer = (kind == Ok(Kind::Rendezvous)).then(|| Self::check_offer(link.can_read, body));
         let mut unused = Some(buffer);
-        let mut frame = || unused.take().map(|buffer| Frame { buffer, range: range.clone() });
+        let mut frame = || {
+            unused.take().map(|buffer| Frame {
+                buffer,
+                range: range.clone(),
+            })
+        };
         match (kind, offer) {
             (Err(violation), _) | (_, Some(Err(violation))) => {
                 self.end_for_broken_rule(slot, violation);
@@ -127,7 +132,9 @@ impl Engine {
                 link.row.add(Counter::FramesReceived, 1);
                 events.push(LinkEvent::Frame(slot as LinkId, frame()?));
             }
-            (_, Some(Ok(descriptor))) => _ = self.take_descriptor(slot, descriptor, frame()?, events),
+            (_, Some(Ok(descriptor))) => {
+                _ = self.take_descriptor(slot, descriptor, frame()?, events)
+            }
             _ => {}
         }
         self.take_receipts(slot);

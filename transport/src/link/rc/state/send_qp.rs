@@ -111,7 +111,9 @@ impl SendQp {
         let awaits_nothing = self.sends.outstanding() == self.sends.unsignalled();
         let is_idle =
             awaits_nothing || sent_to.is_none_or(|position| self.sends.has_completed(position));
-        is_idle && self.backed_up_at > 0 && self.sends.room() > CONTROL_SENDS + u32::from(RENDEZVOUS_SLOTS)
+        is_idle
+            && self.backed_up_at > 0
+            && self.sends.room() > CONTROL_SENDS + u32::from(RENDEZVOUS_SLOTS)
     }
 
     /// Whether an update or a probe fits, leaving a slot for every RDMA READ that may be asked of us.

@@ -50,7 +50,7 @@ impl Engine {
     pub fn take_receipts(&mut self, slot: Slot) -> Option<()> {
         let link = self.links[slot].as_deref_mut()?;
         let state = link.one_sided.as_mut()?;
-        let unfetched = link.flow.rendezvous_unfetched().into();
+        let unfetched = usize::from(link.flow.rendezvous_unfetched());
         let fetched = state.offered.drain(..state.offered.len() - unfetched);
         state.steps.extend(fetched.map(WindowStep::Close));
         self.advance_one_sided(slot)
@@ -96,7 +96,9 @@ impl Engine {
                 self.end_for_broken_rule(slot, Violation("an offer with two lengths"));
                 return None;
             }
-            Some(span) => (self.register(slot, &span)).map_or(Local::Copied(span), Local::Registered),
+            Some(span) => {
+                (self.register(slot, &span)).map_or(Local::Copied(span), Local::Registered)
+            }
         };
         let job = Job {
             purpose: Purpose::Fetch,

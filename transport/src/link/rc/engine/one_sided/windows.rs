@@ -87,7 +87,8 @@ impl Engine {
             let Some(step) = state.steps.front() else {
                 return Some(true);
             };
-            let has_buffer = !(self.polled_queues[link.queues_id].as_ref()?.free_buffers).is_empty();
+            let has_buffer =
+                !(self.polled_queues[link.queues_id].as_ref()?.free_buffers).is_empty();
             if !send_qp.has_window_room() || matches!(step, WindowStep::Offer(_)) && !has_buffer {
                 return Some(false);
             }
