@@ -45,10 +45,10 @@ fn one_peer_too_many_is_refused_until_another_leaves(fixture: &Fixture) {
 
 #[cfg(feature = "rdma")]
 fn a_connection_that_the_queues_cannot_hold_is_refused_and_the_rest_carry_on(fixture: &Fixture) {
-    // So few receives make 8 slots, and XRC's initiator QP takes one.
+    // So few receives make 8 slots.
     let mut source = fixture.source("receives=64&liveness=60s");
     let mut feeds = Vec::new();
-    for count in 1..=7 {
+    for count in 1..=8 {
         feeds.push(fixture.feed("liveness=60s"));
         source.await_subscribers(count);
     }

@@ -160,11 +160,11 @@ static int admit_send(struct ibv_qp *qp, struct ibv_send_wr *wr)
 		return errno;
 	if (wr->opcode == IBV_WR_BIND_MW && has_fault(qp->context, REFUSE_BIND))
 		return refuse(EINVAL, "LAB_MOCK has refuse-bind");
+	if (wr->opcode == IBV_WR_BIND_MW && admit_bind(qp, wr))
+		return errno;
 	/* Soft-RoCE fails a bind that runs past the end of its region. */
 	if (wr->opcode == IBV_WR_BIND_MW && has_fault(qp->context, FAIL_BIND))
 		wr->bind_mw.bind_info.length = wr->bind_mw.bind_info.mr->length + 1;
-	else if (wr->opcode == IBV_WR_BIND_MW && admit_bind(qp, wr))
-		return errno;
 	if (wr->opcode == IBV_WR_LOCAL_INV && check_invalidation(qp, wr->invalidate_rkey))
 		return errno;
 

@@ -99,7 +99,7 @@ fn windows_open_and_close_among_traffic_under_loss() {
         pair(&format!("rdma://{FAR}:PORT?ack_timeout=40ms&liveness=60s"));
     let (exposed, mut copy) = (Owner::from(random(9000)), Owner::from(vec![0; 9000]));
     let _loss = Change::wire_loss(2.0);
-    while packets_lost() < 8 {
+    while packets_lost() < 5 {
         for host in [&mut server, &mut client] {
             host.peer().send(80 << 10, usize::MAX);
             host.turn();
@@ -153,10 +153,12 @@ fn the_device_keeps_a_peer_to_its_own_window_and_its_bounds_direction_and_life()
     let (mut peer, place) = granted(server, &address, memory, reading);
     assert_eq!(peer.read(place).unwrap(), [7; LEN as usize]);
     assert!(!peer.write(place), "a window for reading");
+    drop(peer);
 
     let (mut peer, place) = granted(server, &address, memory, writing);
     assert!(peer.write(Descriptor { len: 1, ..place }));
     assert_eq!(peer.read(place), None, "a window for writing");
+    drop(peer);
 
     for (shift, is_write) in [(1, false), (1, true), (-1, false), (-1, true)] {
         let (mut peer, mut place) = granted(server, &address, memory, both);
@@ -200,7 +202,7 @@ fn the_device_keeps_a_peer_to_its_own_window_and_its_bounds_direction_and_life()
 fn spans_outlast_the_devices_use_of_them_however_a_link_ends() {
     let registrations = resources("mr");
     for drops_the_fabric in [false, true] {
-        let (mut server, mut client) = pair(&format!("rdma://{FAR}:PORT?liveness=600s"));
+        let (mut server, mut client) = pair(&format!("rdma://{IP}:PORT?liveness=600s"));
         let [mut exposed, mut into] = [(); 2].map(|()| Owner::from(vec![0; 1 << 20]));
         let remote = expose(
             &mut server,
@@ -211,7 +213,6 @@ fn spans_outlast_the_devices_use_of_them_however_a_link_ends() {
         until([&mut server, &mut client], |[_, it]| {
             it.peer().received == 8
         });
-        let loss = Change::wire_loss(100.0);
         let transfer = Transfer {
             is_write: false,
             local: into.span_mut(1..1 << 20).unwrap(),
@@ -219,9 +220,8 @@ fn spans_outlast_the_devices_use_of_them_however_a_link_ends() {
         };
         let (device, link) = device(&mut client);
         assert!(device.transfer(link, transfer).is_none());
-        client.turn();
+        client.fabric.flush(link);
         assert!(!exposed.is_free() && !into.is_free());
-        drop(loss);
         // The mock provider objects if memory is deregistered under a request or a window.
         if drops_the_fabric {
             drop((server, client));

@@ -77,6 +77,7 @@ impl Engine {
 
     /// Keeps the device and the peer off the link's spans from now on, if it has any.
     pub fn stop_one_sided(&mut self, slot: Slot) -> Option<()> {
+        self.links[slot].as_mut()?.one_sided = None;
         let sends = &self.send_qps[slot].as_ref()?.sends;
         if sends.holds_spans() {
             // If this fails, so has the device.
