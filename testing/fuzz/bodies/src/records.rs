@@ -128,8 +128,9 @@ fn subscribe(input: &[u8]) -> usize {
 /// A peer never has more frames here than its window, and every lent receive comes back.
 fn take_sends(input: &[u8]) -> usize {
     const LENDABLE: u32 = 12;
+    const WINDOW: u32 = 8;
     let mut credit_pool = CreditPool::new(LENDABLE);
-    let mut flow = Flow::new(LinkName::default(), LinkName::default(), 8);
+    let mut flow = Flow::new(LinkName::default(), LinkName::default(), WINDOW);
     let (mut unread, mut taken) = (0, 0);
     for send in pieces(input) {
         if let Some((header, body)) = send.split_first_chunk() {
@@ -150,7 +151,7 @@ fn take_sends(input: &[u8]) -> usize {
                 flow.tick(&credit_pool);
             }
         }
-        assert!(unread <= flow.window_max());
+        assert!(unread <= WINDOW as usize);
         let controls = std::iter::from_fn(|| flow.next_control());
         assert!(controls.take(4).count() < 4, "an endless exchange");
     }
