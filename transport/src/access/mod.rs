@@ -13,6 +13,8 @@ mod completions;
 mod exposures;
 mod machine;
 mod outgoing;
+#[cfg(test)]
+mod tests;
 mod transfers;
 
 pub use channel::{Channel, Driver, Ended, NoChannel, Started};

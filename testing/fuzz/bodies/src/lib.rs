@@ -2,6 +2,7 @@
 //!
 //! `testing/fuzz/run` drives these checks with libFuzzer, and this crate's tests with seeded mutations.
 
+pub mod access;
 pub mod addresses;
 pub mod datagrams;
 pub mod feeds;

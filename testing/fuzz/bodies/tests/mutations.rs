@@ -4,7 +4,7 @@ use std::panic::catch_unwind;
 
 use fastrand::Rng;
 use verbus_fuzz_bodies::{
-    Target, addresses, datagrams, feeds, handshakes, history, records, rings, streams,
+    Target, access, addresses, datagrams, feeds, handshakes, history, records, rings, streams,
 };
 
 fn mutate(rng: &mut Rng, input: &mut Vec<u8>, other: &[u8]) {
@@ -63,6 +63,11 @@ fn streams_survive_mutations() {
 #[test]
 fn history_survives_mutations() {
     survives(&history::TARGET, 10_000);
+}
+
+#[test]
+fn gets_and_puts_survive_mutations() {
+    survives(&access::TARGET, 5000);
 }
 
 #[test]
