@@ -197,9 +197,7 @@ impl Client {
     /// It fails until that is connected, so call [`Client::wait_for_server`] first. With several
     /// lanes, or `?pick=spread`, it needs a [key](Client::set_key).
     pub fn remote(&mut self) -> Result<Remote> {
-        Ok(Remote(
-            Shared::new(self.inner.enter().remote(self.choice)?).into(),
-        ))
+        self.inner.enter().remote(self.choice).map(Remote::new)
     }
 
     /// Hands the ends of up to `limit` requests to `handle`, and returns how many. Never waits.

@@ -1,5 +1,6 @@
 //! One-sided access to a peer's memory.
 
+use std::cell::OnceCell;
 use std::time::Duration;
 
 use verbus_transport::access::{self, Direction};
@@ -47,15 +48,23 @@ use crate::{Access, Result, Span, SpanMut};
 /// assert!(terms.wait(TIMEOUT));
 /// # Ok::<(), verbus::Error>(())
 /// ```
-pub struct Remote(pub(crate) Checked<Shared<rpc::Remote>>);
+pub struct Remote(
+    pub(crate) Checked<rpc::Remote>,
+    /// What wait sets keep. It is made on demand, so that taking a remote does not allocate.
+    pub(crate) OnceCell<PerProcess<Shared<rpc::Remote>>>,
+);
 
 impl Clone for Remote {
     fn clone(&self) -> Self {
-        Self(Shared::new(rpc::Remote::clone(&self.0)).into())
+        Self::new(rpc::Remote::clone(&self.0))
     }
 }
 
 impl Remote {
+    pub(crate) fn new(inner: rpc::Remote) -> Self {
+        Self(inner.into(), OnceCell::new())
+    }
+
     /// Lets the peer `get` from `span`, until the exposure is revoked or dropped.
     pub fn expose(&self, span: Span) -> Result<Exposure> {
         let exposure = self.0.expose(span.0, Access::Read)?;

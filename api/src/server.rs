@@ -126,7 +126,7 @@ impl Reply {
 
     /// This end of the client's connection, for gets and puts. It may be kept after the reply.
     pub fn remote(&self) -> Remote {
-        Remote(Shared::new(self.0.remote()).into())
+        Remote::new(self.0.remote())
     }
 
     /// When the client gives the request up, on this host's clock. Check it before you act on a

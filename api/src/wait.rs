@@ -72,7 +72,8 @@ waitable! {
         Ok(this.member.get_or_init(|| Shared::new(Rc::clone(&this.stream)).into()).member());
     Relay: this => &**this.inner, Some((this.inner.stream().reactor(), this.mode)), Ok(this.inner.member());
     Node: this => &this.0, Some((this.0.reactor(), this.0.wait_mode())), Ok(this.0.member());
-    Remote: this => &*this.0, this.0.reactor(), Ok(this.0.member());
+    Remote: this => &*this.0, this.0.reactor(),
+        Ok(this.1.get_or_init(|| Shared::new((*this.0).clone()).into()).member());
     Signal: this => &*this.0, None, Ok(Member::of(&this.0));
     WaitSet: _this => &_this.inner, Some((_this.inner.reactor(), _this.mode)), Err(WaitSet::cannot_nest());
 }

@@ -179,7 +179,7 @@ fn a_batch_has_one_completion_and_starts_whole_or_not_at_all(fixture: &Fixture) 
     // More than wait for an answer at once, or fit a device's queue.
     const COUNT: usize = 600;
     let (
-        _responder,
+        responder,
         Ends {
             client,
             server,
@@ -202,11 +202,14 @@ fn a_batch_has_one_completion_and_starts_whole_or_not_at_all(fixture: &Fixture) 
             Transfer::put(write, offset, from),
         ]
     });
+    let mut set = responder.node.wait_set();
+    set.add(&client, 7).unwrap();
+    assert!(set.wait(MOMENT).is_empty());
     let ids = [client.batch(transfers), client.batch([])].map(Result::unwrap);
     assert_eq!(client.in_flight(), 2);
     let mut ended = Vec::new();
     while ended.len() < 2 {
-        assert!(verbus::wait_any(&[&client], TIMEOUT));
+        assert_eq!(set.wait(TIMEOUT), [7]);
         assert_eq!(client.poll(1, |id, end| ended.push((id, end))), 1);
     }
     assert!(ids.iter().all(|id| ended.contains(&(*id, Ok(())))));

@@ -67,6 +67,10 @@ impl Exposures {
         self.live.len() + self.revoking.len()
     }
 
+    pub fn is_revoking(&self) -> bool {
+        !self.revoking.is_empty()
+    }
+
     pub fn add(
         &mut self,
         span: Span,

@@ -270,6 +270,11 @@ impl Machine {
         self.is_paused || !self.outgoing.control.is_empty()
     }
 
+    /// Whether a transfer or a revocation waits for the peer's next messages.
+    pub fn awaits_peer(&self) -> bool {
+        self.transfers.unanswered > 0 || self.exposures.is_revoking() || !self.deferred.is_empty()
+    }
+
     /// Asks the peer to stop its requests or replies, or to go on with them.
     pub fn pause_peer(&mut self, is_paused: bool) {
         (self.outgoing.control).extend(self.closed.is_none().then_some(Op::Pause(is_paused)));

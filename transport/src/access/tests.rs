@@ -153,7 +153,8 @@ impl End {
 fn a_revocation_at_any_moment_never_makes_the_device_refuse_or_a_transfer_lie() {
     let mut outcomes = [0; 2];
     for seed in 0..300 {
-        let (mut rng, [mut owner, mut peer]) = (Rng::with_seed(seed), End::pair(seed, seed % 3 > 0));
+        let (mut rng, [mut owner, mut peer]) =
+            (Rng::with_seed(seed), End::pair(seed, seed % 3 > 0));
         let (theirs, ours) = (vec![1_u8; LEN], vec![2_u8; LEN]);
         let (mut exposed, mut local) = (Owner::from(theirs), Owner::from(ours));
         let token = owner.expose(&mut exposed);

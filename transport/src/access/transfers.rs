@@ -74,7 +74,7 @@ pub struct Transfers {
     active: Slab<Active>,
     queue: VecDeque<usize>,
     /// How many are `Asking` or `Sent`.
-    unanswered: usize,
+    pub unanswered: usize,
     /// The first in the queue waits for an answer to make room in the window.
     is_window_full: bool,
     grants: HashMap<u64, Grant>,

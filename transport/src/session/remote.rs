@@ -18,7 +18,9 @@ pub(super) struct NetDriver {
 
 impl NetDriver {
     pub fn new(reactor: &Rc<Reactor>, connection: usize) -> Rc<Self> {
-        reactor.network().connections[connection].access();
+        let mut network = reactor.network();
+        network.connections[connection].access().unread.is_wanted = true;
+        network.watch_unread(connection);
         Rc::new(Self {
             reactor: Rc::clone(reactor),
             connection,

@@ -52,7 +52,11 @@ fn seeds() -> Vec<Vec<u8>> {
     let data = |offset| Op::Data { id: 0, offset };
     let (key, nonce) = (THEIRS.key, 1);
     let seeds = [
-        vec![with(get(0), 0), with(get(1), 0), with(Op::Ask { id: 3, key: 0 }, 0)],
+        vec![
+            with(get(0), 0),
+            with(get(1), 0),
+            with(Op::Ask { id: 3, key: 0 }, 0),
+        ],
         vec![with(put(0, 200), 96), offer(put(96, 104), 104)],
         vec![offer(data(0), 192), with(data(192), 8), done(1, None)],
         vec![with(data(0), 8), done(0, Some(Refusal::Revoked))],

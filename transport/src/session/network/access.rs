@@ -10,6 +10,7 @@ use verbus_proto::wire::record::{self, HEADER_LEN, Header, Kind};
 use super::Network;
 use super::connection::Connection;
 use super::turn::LinkRef;
+use super::unread::Unread;
 use crate::access::{Access, Channel, DeviceKey, Direction, Machine, Started, connection_ended};
 use crate::error::{Error, protocol};
 use crate::link::{Fabric, Frame, LinkId, Transfer, Window};
@@ -17,6 +18,7 @@ use crate::link::{Fabric, Frame, LinkId, Transfer, Window};
 /// What a connection keeps once either end has used one-sided access.
 pub struct LinkAccess {
     pub machine: Machine,
+    pub unread: Unread,
     /// The transfers that the device has, in the order in which it ends them.
     on_device: VecDeque<u32>,
     /// Transfers and messages take turns at the link's room.
@@ -27,6 +29,7 @@ impl LinkAccess {
     fn new(machine: Machine) -> Box<Self> {
         Box::new(Self {
             machine,
+            unread: Unread::default(),
             on_device: VecDeque::new(),
             is_messages_turn: false,
         })

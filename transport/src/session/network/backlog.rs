@@ -6,6 +6,8 @@
 
 use std::time::{Duration, Instant};
 
+use verbus_proto::memory;
+
 use super::Network;
 use super::spares::new_backlog;
 use crate::runtime::clock::earlier;
@@ -16,7 +18,7 @@ const PAUSE: Duration = Duration::from_millis(5);
 /// Whole records, which come before everything in their connection's inbox.
 #[derive(Default)]
 pub struct Backlog {
-    /// It never grows, and is one of the spares from a pause until it has been read.
+    /// One of the spares, from a pause until it has been read. It grows only for a get or a put.
     bytes: Vec<u8>,
     read: u32,
     /// When frames were first seen waiting, if none has been taken since.
@@ -99,33 +101,42 @@ impl Network {
     /// Copies out the frames of readers that have paused, and returns when to look again.
     pub fn relieve_paused_readers(&mut self, now: Instant) -> Option<Instant> {
         let mut due = None;
-        for &key in &self.readers {
-            let connection = &mut self.connections[key];
-            let ring = connection.limits.ring;
-            let (inbox, backlog) = (&mut connection.inbox, &mut connection.backlog);
-            while let Some(frame) = inbox.front()
-                && frame.bytes().len() <= ring - backlog.bytes.len()
+        for index in 0..self.readers.len() {
+            let key = self.readers[index];
+            while let connection = &mut self.connections[key]
+                && let Some(frame) = connection.inbox.front()
+                && connection.backlog.bytes.len() + frame.bytes().len() <= connection.limits.ring
             {
-                let paused_at = *backlog.unread_since.get_or_insert(now) + PAUSE;
+                let paused_at = *connection.backlog.unread_since.get_or_insert(now) + PAUSE;
                 if now < paused_at {
                     due = earlier(due, Some(paused_at));
                     break;
+                } else if self.move_to_backlog(key).is_none() {
+                    break;
                 }
-                if !backlog.has_space() {
-                    let spare = self.spares.backlogs.take(|it| it.capacity() == ring);
-                    // Without the memory, frames stay in the link's window.
-                    let Some(bytes) = spare.or_else(|| new_backlog(ring)) else {
-                        break;
-                    };
-                    backlog.bytes = bytes;
-                }
-                backlog.bytes.extend_from_slice(frame.bytes());
-                let (link, frame) = (connection.link, inbox.pop_front().expect("just seen"));
-                self.fabrics[link.fabric].fabric.release(link.id, frame);
                 // The fabric may have a grant to send, so nobody may sleep yet.
                 due = Some(now);
             }
         }
         due
+    }
+
+    /// Copies out the connection's oldest frame, and returns its length. Without the memory, frames
+    /// stay in the link's window.
+    pub fn move_to_backlog(&mut self, key: usize) -> Option<usize> {
+        let connection = &mut self.connections[key];
+        let (frame, ring) = (connection.inbox.front()?.bytes(), connection.limits.ring);
+        let (bytes, len) = (&mut connection.backlog.bytes, frame.len());
+        if bytes.capacity() == 0 {
+            let spare = self.spares.backlogs.take(|it| it.capacity() >= ring);
+            *bytes = spare.or_else(|| new_backlog(ring))?;
+        }
+        if len > bytes.capacity() - bytes.len() {
+            memory::reserve(bytes, (bytes.len() + len).next_power_of_two()).ok()?;
+        }
+        bytes.extend_from_slice(frame);
+        let frame = connection.inbox.pop_front()?;
+        self.release(key, frame);
+        Some(len)
     }
 }

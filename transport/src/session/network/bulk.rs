@@ -27,6 +27,16 @@ const BEHIND_WAIT: Duration = Duration::from_millis(5);
 /// The same for an application that posts memory, and has none posted.
 const UNPOSTED_WAIT: Duration = Duration::from_secs(1);
 
+/// How much an offer may cost to answer now, since a get or a put may be behind it.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Urgency {
+    None,
+    /// The peer may be waiting. It goes to the pool without waiting for the reader, if there is room.
+    Peer,
+    /// Our application is waiting, and may be what keeps the pool full. It goes there regardless.
+    Application,
+}
+
 /// Where a large record's body goes.
 pub enum Landing {
     /// The buffer has the whole record's body.
@@ -113,6 +123,10 @@ impl Offers {
     fn pooled(&self) -> impl Iterator<Item = usize> {
         let is_pooled = |it: &&Offered| matches!(it.landing, Some(Landing::Pool(_)));
         self.queue.iter().filter(is_pooled).map(|it| it.len)
+    }
+
+    pub fn has_unanswered(&self) -> bool {
+        self.first_unanswered().is_some()
     }
 
     fn first_unanswered(&self) -> Option<usize> {
@@ -203,7 +217,14 @@ impl Network {
             true => self.release(key, frame),
             false => self.receive(link, frame),
         }
-        self.answer_offers_of(key, is_access);
+        self.answer_offers_of(
+            key,
+            if is_access {
+                Urgency::Peer
+            } else {
+                Urgency::None
+            },
+        );
     }
 
     /// Takes the end of the oldest unfinished offer's transfer.
@@ -235,7 +256,7 @@ impl Network {
     pub fn answer_offers(&mut self) -> usize {
         let (mut waiting, mut answered) = (std::mem::take(&mut self.unanswered), 0);
         waiting.retain(|&key| {
-            answered += self.answer_in_turn(key, false);
+            answered += self.answer_in_turn(key, Urgency::None);
             let offers = self
                 .connections
                 .get_mut(key)
@@ -250,14 +271,9 @@ impl Network {
         answered
     }
 
-    /// Answers a connection's offers without waiting for its application, since a get or a put may
-    /// be behind them.
-    pub fn hurry_offers(&mut self, key: usize) {
-        self.answer_offers_of(key, true);
-    }
-
-    fn answer_offers_of(&mut self, key: usize, is_urgent: bool) {
-        self.answer_in_turn(key, is_urgent);
+    /// Answers those of a connection's offers that can be, and returns how many.
+    pub fn answer_offers_of(&mut self, key: usize, urgency: Urgency) -> usize {
+        let answered = self.answer_in_turn(key, urgency);
         if let Some(offers) = self
             .connections
             .get_mut(key)
@@ -267,9 +283,10 @@ impl Network {
         {
             self.unanswered.push(key);
         }
+        answered
     }
 
-    fn answer_in_turn(&mut self, key: usize, is_urgent: bool) -> usize {
+    fn answer_in_turn(&mut self, key: usize, urgency: Urgency) -> usize {
         let mut answered = 0;
         while let Some(connection) = self.connections.get_mut(key)
             && connection.has_link
@@ -280,7 +297,7 @@ impl Network {
                 .and_then(|it| it.first_unanswered())
         {
             let (link, mut offers) = (connection.link, connection.offers.take().expect("seen"));
-            let answer = self.choose(key, &mut offers, index, is_urgent);
+            let answer = self.choose(key, &mut offers, index, urgency);
             self.connections[key].offers = Some(offers);
             let Some(into) = answer else { break };
             self.fabrics[link.fabric].fabric.take_offer(link.id, into);
@@ -295,7 +312,7 @@ impl Network {
         key: usize,
         offers: &mut Offers,
         index: usize,
-        is_urgent: bool,
+        urgency: Urgency,
     ) -> Option<Option<Span>> {
         let (connection, offered) = (&self.connections[key], &mut offers.queue[index]);
         let (limits, len) = (connection.limits, offered.head_len + offered.len);
@@ -307,7 +324,7 @@ impl Network {
             offered.landing = Some(Landing::Discarded { is_too_large: true });
             return Some(offered.access.take().filter(|_| connection.is_open()));
         }
-        let is_reached = offered.is_reached;
+        let (is_reached, is_urgent) = (offered.is_reached, urgency > Urgency::None);
         if let Some(receives) = connection.receives.as_ref().filter(|it| it.is_used()) {
             let is_behind = !is_reached && connection.has_message_before(offers, index);
             let offered = &mut offers.queue[index];
@@ -328,7 +345,8 @@ impl Network {
         }
         // As much as the sender's log holds, so that a slow reader still holds its sender back.
         let is_ahead = offers.pooled().count() >= 2 && offers.pooled_len() + len > 4 * limits.ring;
-        if !is_reached && (is_ahead && !is_urgent || self.pool.in_use() + len > limits.pool) {
+        let is_full = urgency < Urgency::Application && self.pool.in_use() + len > limits.pool;
+        if !is_reached && (is_ahead && !is_urgent || is_full) {
             return None;
         }
         let offered = &mut offers.queue[index];
@@ -364,7 +382,7 @@ impl Network {
         (connection.service.iter_mut()).for_each(|(_, told)| *told = false);
         if !std::mem::replace(&mut offered.is_reached, true) && offered.landing.is_none() {
             offered.is_refused = !has_room(offered.kind, offered.head_len + offered.len);
-            self.answer_in_turn(key, false);
+            self.answer_in_turn(key, Urgency::None);
         }
         Ok(None)
     }

@@ -252,6 +252,7 @@ impl Network {
                     return self.receive_access(key, frame);
                 }
                 self.queue_frame(key, frame);
+                self.watch_unread(key);
                 self.tell_service(key);
             }
             Some(key) => self.receive_internal(key, frame),

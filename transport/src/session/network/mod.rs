@@ -28,5 +28,6 @@ mod regions;
 mod resolver;
 mod spares;
 mod turn;
+mod unread;
 
 pub(super) use turn::Network;

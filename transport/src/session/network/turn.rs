@@ -83,6 +83,8 @@ pub struct Network {
     pub long_handshakes: HalfOpenLinks,
     /// Connections that have a handshake message or requests to send, or are closing.
     pub unsettled: Vec<usize>,
+    /// Connections on which unread messages may be in the way of gets and puts.
+    pub obstructed: Vec<usize>,
     /// Connections that have an offer which waits for its answer.
     pub unanswered: Vec<usize>,
     pub spares: Box<Spares>,
@@ -114,6 +116,7 @@ impl Network {
             readers: Vec::new(),
             long_handshakes: HalfOpenLinks::default(),
             unsettled: Vec::new(),
+            obstructed: Vec::new(),
             unanswered: Vec::with_capacity(16),
             spares: Box::default(),
             pool,
@@ -134,6 +137,10 @@ impl Network {
     /// Polls every fabric once, sends what has been waiting, and returns how much was done.
     pub fn turn(&mut self) -> usize {
         let mut work = 0;
+        // Before the poll, so that a reader has had its chance at what the last one brought.
+        if !self.obstructed.is_empty() {
+            work += self.clear_unread();
+        }
         for index in 0..self.fabrics.len() {
             work += self.fabrics[index].fabric.poll(&mut self.events);
             if !self.events.is_empty() {
