@@ -32,9 +32,9 @@ conformance! {
 /// Every handshake message starts with its version, so this is all that one of another version
 /// needs.
 const FUTURE_HANDSHAKE: [u8; 8] = [99, 0, 1, 0, 0, 0, 0, 0];
-const BOTH_VERSIONS: [&str; 2] = ["version 99", "version 2"];
+const BOTH_VERSIONS: [&str; 2] = ["version 99", "version 3"];
 
-pub const VERSION: u8 = 2;
+pub const VERSION: u8 = 3;
 pub const STREAM: u16 = 0xffff;
 pub const LANE_0: u16 = 0;
 

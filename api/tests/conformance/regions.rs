@@ -160,8 +160,9 @@ fn requests_and_replies_go_between_regions_and_from_loans(fixture: &Fixture) {
 
 /// As with `MPI_Irecv`, `MPI_Isend` and a wait. The short message must take the first memory.
 fn two_ends_can_each_wait_for_their_send_before_they_poll(fixture: &Fixture) {
-    let len = fixture.scale(3 << 20, 150_000);
-    let mut ends = [fixture.pair(""), fixture.another().pair("")];
+    // More than a paused reader's host takes.
+    let (len, options) = (fixture.scale(8 << 20, 600_000), "ring=64KiB");
+    let mut ends = [fixture.pair(options), fixture.another().pair(options)];
     let mut theirs = [(); 2].map(|()| region(vec![0; 3 * len]));
     let ours = region(payload(7, len));
     for ((source, feed), theirs) in ends.iter_mut().zip(&mut theirs) {

@@ -121,6 +121,12 @@ impl<B: Body> Cursor<B> {
         }
     }
 
+    /// The body of the large record that it is part-way through, and how much of that has gone. The
+    /// body may be replaced by a copy.
+    pub fn large_in_part(&mut self) -> Option<(&mut B, usize)> {
+        Some((&mut self.large.as_mut()?.body, self.sent))
+    }
+
     /// Lets go of a record that it was part-way through, since its link is gone.
     pub(super) fn abandon_part(&mut self) {
         (self.sent, self.large) = (0, None);

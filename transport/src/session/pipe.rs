@@ -14,7 +14,7 @@ use verbus_proto::wire::handshake::{Answer, Purpose};
 use verbus_proto::wire::record::{Kind, Record};
 
 use super::frames::Frames;
-use super::reassembly::{Budget, Reassembly};
+use super::reassembly::Reassembly;
 use super::remote::NetDriver;
 use crate::access::Driver;
 use crate::config::Address;
@@ -172,13 +172,7 @@ pub(crate) struct NetPipe {
     pub peer: Peer,
 }
 
-fn pipe(
-    reactor: &Rc<Reactor>,
-    node: &NodeState,
-    connection: usize,
-    role: Role,
-    budget: Option<Rc<Budget>>,
-) -> NetPipe {
+fn pipe(reactor: &Rc<Reactor>, node: &NodeState, connection: usize, role: Role) -> NetPipe {
     let peer = reactor.network().connections[connection].peer(role, None);
     let options = &node.address.options;
     let shared = Rc::new(ConnectionGuard {
@@ -188,7 +182,7 @@ fn pipe(
         driver: OnceCell::new(),
     });
     let frames = Frames::new(reactor, connection);
-    let assembler = Reassembly::new(&frames, budget);
+    let assembler = Reassembly::new(&frames);
     let sender = NetSender(Rc::clone(&shared));
     NetPipe {
         row: frames.row(),
@@ -296,11 +290,9 @@ impl NetClient {
                         theirs: clock,
                     },
                 };
-                // A client has only one reply under way on each lane.
-                let budget = None;
                 Some(Ok((
                     info,
-                    pipe(&self.reactor, &self.node, connection, Role::Server, budget),
+                    pipe(&self.reactor, &self.node, connection, Role::Server),
                 )))
             }
             Ok(_) => unreachable!("only a lane accepts a lane's service id"),
@@ -339,7 +331,6 @@ pub(crate) struct NetServer {
     reactor: Rc<Reactor>,
     node: Arc<NodeState>,
     service: usize,
-    budget: Rc<Budget>,
 }
 
 impl NetServer {
@@ -356,7 +347,6 @@ impl NetServer {
                 reactor: Rc::clone(reactor),
                 node: Arc::clone(node),
                 service,
-                budget: Budget::new(address.options.reassembly_len()),
             },
             port,
         ))
@@ -393,10 +383,9 @@ impl NetServer {
         let connection = self.reactor.network().services[self.service]
             .arrivals
             .pop_front()?;
-        let budget = Some(Rc::clone(&self.budget));
         Some((
             connection,
-            pipe(&self.reactor, &self.node, connection, Role::Client, budget),
+            pipe(&self.reactor, &self.node, connection, Role::Client),
         ))
     }
 }

@@ -168,11 +168,6 @@ impl NetPublisher {
         let body = Body::of(body);
         stream.has_regions |= body.is_borrowed;
         stream.log.append_large(Kind::MESSAGE, topic, head, body);
-        // No sooner may it be released.
-        let grace_ends = stream.publication.grace_until();
-        grace_ends
-            .into_iter()
-            .for_each(|due| network.set_timer(due));
         network.expect_idle();
         self.appended(network, len);
     }

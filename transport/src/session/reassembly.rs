@@ -1,7 +1,6 @@
 //! A connection's records, whole: long ones are put together from parts, or taken once their
 //! offered bodies have landed. Either way they are in the pool or in the application's own memory.
 
-use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -11,6 +10,7 @@ use verbus_proto::wire::fragment::{Assembled, Start};
 use verbus_proto::wire::record::{Kind, Malformed, Record};
 
 use super::frames::Frames;
+use super::network::budget::Charge;
 use super::network::bulk::Landing;
 use super::reactor::Reactor;
 use crate::error::{Result, protocol};
@@ -18,20 +18,7 @@ use crate::state::lane::head_len;
 use crate::state::receives::{Receives, count_copy};
 use crate::stats::Counter;
 
-/// The bytes that the clients of one server may hold between them.
-pub(super) struct Budget {
-    limit: usize,
-    used: Cell<usize>,
-}
-
-impl Budget {
-    pub fn new(limit: usize) -> Rc<Self> {
-        let used = Cell::new(0);
-        Rc::new(Self { limit, used })
-    }
-}
-
-/// A long record. It is charged whole as it begins, so one that has begun can always be finished.
+/// A long record.
 #[repr(C, align(8))]
 struct Long {
     /// What is not in posted memory, or all that is kept of one that was discarded. First, since a
@@ -65,14 +52,12 @@ pub(super) struct Reassembly {
     long: Box<Long>,
     reactor: Rc<Reactor>,
     connection: usize,
-    budget: Option<Rc<Budget>>,
-    charged: usize,
     /// Set while it has filled one of these, and that may not have been delivered.
     filled: Option<Arc<Receives>>,
 }
 
 impl Reassembly {
-    pub fn new(frames: &Frames, budget: Option<Rc<Budget>>) -> Self {
+    pub fn new(frames: &Frames) -> Self {
         Self {
             phase: Phase::Idle,
             long: Box::new(Long {
@@ -87,8 +72,6 @@ impl Reassembly {
             }),
             reactor: Rc::clone(&frames.reactor),
             connection: frames.connection,
-            budget,
-            charged: 0,
             filled: None,
         }
     }
@@ -147,9 +130,6 @@ impl Reassembly {
     #[inline(never)]
     fn reset(&mut self) {
         self.phase = Phase::Idle;
-        if let Some(budget) = &self.budget {
-            (budget.used).set(budget.used.get() - std::mem::take(&mut self.charged));
-        }
         self.filled.take().inspect(|receives| receives.settle());
         if let Some(Landing::Posted(receive)) = self.long.landing.take() {
             if let Some(all) = self.receives() {
@@ -161,20 +141,6 @@ impl Reassembly {
     fn receives(&self) -> Option<Arc<Receives>> {
         let network = self.reactor.network();
         network.connections.get(self.connection)?.receives.clone()
-    }
-
-    /// Limits count a payload, without the head before it.
-    fn charge(&mut self, kind: Kind, len: usize) -> bool {
-        let Some(budget) = &self.budget else {
-            return true;
-        };
-        let len = len.saturating_sub(head_len(kind));
-        let fits = len <= budget.limit - budget.used.get();
-        if fits {
-            self.charged += len;
-            budget.used.set(budget.used.get() + len);
-        }
-        fits
     }
 
     #[inline(never)]
@@ -205,7 +171,9 @@ impl Reassembly {
                 Ok(Assembled::Incomplete)
             }
             _ => {
-                self.reset();
+                if self.long.may_be_cut {
+                    self.reset();
+                }
                 Ok(Assembled::Whole(record))
             }
         }
@@ -216,8 +184,9 @@ impl Reassembly {
         Start { record, len }: Start<'a>,
         is_plain: bool,
     ) -> Result<Assembled<'a>, Malformed> {
-        let limits = self.reactor.network().connections[self.connection].limits;
-        if len > limits.len_max || !self.charge(record.kind, len) {
+        let network = self.reactor.network();
+        let connection = &network.connections[self.connection];
+        if len > connection.limits.len_max {
             return Ok(Assembled::TooLarge(record, len));
         }
         let prefix = match record.kind {
@@ -225,16 +194,25 @@ impl Reassembly {
             Kind::REQUEST | Kind::REPLY => Some(head_len(record.kind)),
             _ => None,
         };
-        let posted = prefix.zip(self.receives()).and_then(|(prefix, receives)| {
-            let receive = receives.claim(len.checked_sub(prefix)?, usize::MAX)?;
-            Some((prefix + receive.header_len, Landing::Posted(receive)))
-        });
-        let pooled = || self.reactor.pool.take(len, len, NOBODY, limits.pool).ok();
-        let Some((head_len, landing)) = posted.or_else(|| Some((0, Landing::Pool(pooled()?))))
-        else {
-            self.reset();
-            return Ok(Assembled::OutOfMemory(record, len));
+        let posted = prefix
+            .zip(connection.receives.as_ref())
+            .and_then(|(prefix, receives)| {
+                let receive = receives.claim(len.checked_sub(prefix)?, usize::MAX)?;
+                Some((prefix + receive.header_len, Landing::Posted(receive)))
+            });
+        let (head_len, landing) = if let Some(posted) = posted {
+            posted
+        } else {
+            let Some(_charge) = Charge::of(connection.budget.as_ref(), record.kind, len, false)
+            else {
+                return Ok(Assembled::TooLarge(record, len));
+            };
+            let Ok(buffer) = network.pool.take(len, len, NOBODY, connection.limits.pool) else {
+                return Ok(Assembled::OutOfMemory(record, len));
+            };
+            (0, Landing::Pool { buffer, _charge })
         };
+        drop(network);
         let long = &mut *self.long;
         (long.kind, long.tag, long.len, long.filled) = (record.kind, record.tag, len, 0);
         (long.head_len, long.landing, long.may_be_cut) = (head_len, Some(landing), false);
@@ -249,7 +227,7 @@ impl Reassembly {
             return Err(Malformed("more parts than it announced"));
         }
         match &mut long.landing {
-            Some(Landing::Pool(buffer)) => buffer[at..][..part.len()].copy_from_slice(part),
+            Some(Landing::Pool { buffer, .. }) => buffer[at..][..part.len()].copy_from_slice(part),
             Some(Landing::Posted(receive)) => {
                 let (head, rest) = part.split_at(part.len().min(long.head_len.saturating_sub(at)));
                 long.head[at.min(long.head_len)..][..head.len()].copy_from_slice(head);
@@ -270,8 +248,7 @@ impl Reassembly {
 
     #[inline(never)]
     fn take_offered(&mut self) -> Result<Option<Assembled<'_>>> {
-        let (reactor, key) = (Rc::clone(&self.reactor), self.connection);
-        let reached = (reactor.network()).reach_offer(key, |kind, len| self.charge(kind, len))?;
+        let reached = self.reactor.network().reach_offer(self.connection)?;
         let Some(mut offered) = reached else {
             return Ok(None);
         };
@@ -302,7 +279,7 @@ impl Reassembly {
         }
         let Long { kind, tag, len, .. } = *self.long;
         let body = match &self.long.landing {
-            Some(Landing::Pool(buffer)) => &buffer[..],
+            Some(Landing::Pool { buffer, .. }) => &buffer[..],
             _ => &self.long.head[..self.long.head_len],
         };
         let record = Record { kind, tag, body };

@@ -311,7 +311,7 @@ impl LinkSource {
         Self {
             counters: SourceCounters::new(node, frames.row()),
             fast_path: frames.fast_path(),
-            long: (!node.address.scheme.is_group()).then(|| Reassembly::new(&frames, None)),
+            long: (!node.address.scheme.is_group()).then(|| Reassembly::new(&frames)),
             frames,
             progress,
             short: Short([0; FAST_PATH_LEN - HEADER_LEN]),

@@ -14,6 +14,7 @@ use verbus_proto::wire::bulk::{HEAD_MAX, Offer};
 use verbus_proto::wire::record::{self, Kind, Malformed};
 
 use super::Network;
+use super::budget::Charge;
 use super::connection::Connection;
 use super::turn::LinkRef;
 use crate::error::{Result, protocol};
@@ -40,7 +41,7 @@ pub enum Urgency {
 /// Where a large record's body goes.
 pub enum Landing {
     /// The buffer has the whole record's body.
-    Pool(Lease),
+    Pool { buffer: Lease, _charge: Charge },
     /// The application's memory has all but the record's first bytes.
     Posted(Receive),
     /// Nowhere. It is over a limit, or else memory has run out.
@@ -58,8 +59,6 @@ pub struct Offered {
     since: Option<Instant>,
     /// Whether the reader has come to it.
     is_reached: bool,
-    /// Whether the reader has no room for it.
-    is_refused: bool,
     /// `None` until it is answered.
     pub landing: Option<Landing>,
     has_landed: bool,
@@ -121,7 +120,7 @@ impl Offers {
     }
 
     fn pooled(&self) -> impl Iterator<Item = usize> {
-        let is_pooled = |it: &&Offered| matches!(it.landing, Some(Landing::Pool(_)));
+        let is_pooled = |it: &&Offered| matches!(it.landing, Some(Landing::Pool { .. }));
         self.queue.iter().filter(is_pooled).map(|it| it.len)
     }
 
@@ -142,7 +141,7 @@ impl Connection {
     /// Whether a message that may yet take posted memory comes before the offer at `index`.
     fn has_message_before(&self, offers: &Offers, index: usize) -> bool {
         let earlier = offers.queue.range(..index).filter(|it| !it.is_access());
-        let is_pooled = |it: &Offered| matches!(it.landing, Some(Landing::Pool(_)));
+        let is_pooled = |it: &Offered| matches!(it.landing, Some(Landing::Pool { .. }));
         if self.is_reading || earlier.clone().any(is_pooled) {
             return true;
         }
@@ -198,7 +197,6 @@ impl Network {
             len: offer.len,
             since: None,
             is_reached: false,
-            is_refused: false,
             landing: None,
             has_landed: false,
             access: None,
@@ -316,11 +314,7 @@ impl Network {
     ) -> Option<Option<Span>> {
         let (connection, offered) = (&self.connections[key], &mut offers.queue[index]);
         let (limits, len) = (connection.limits, offered.head_len + offered.len);
-        if !connection.is_open()
-            || offered.is_access()
-            || len > limits.len_max
-            || offered.is_refused
-        {
+        if !connection.is_open() || offered.is_access() || len > limits.len_max {
             offered.landing = Some(Landing::Discarded { is_too_large: true });
             return Some(offered.access.take().filter(|_| connection.is_open()));
         }
@@ -350,24 +344,21 @@ impl Network {
             return None;
         }
         let offered = &mut offers.queue[index];
-        let Ok(mut buffer) = self.pool.take(len, len, NOBODY, limits.pool) else {
-            let is_too_large = false;
+        let charge = Charge::of(connection.budget.as_ref(), offered.kind, len, !is_reached);
+        let is_too_large = charge.is_none();
+        let take = |charge| Some((self.pool.take(len, len, NOBODY, limits.pool).ok()?, charge));
+        let Some((mut buffer, _charge)) = charge.and_then(take) else {
             offered.landing = is_reached.then_some(Landing::Discarded { is_too_large });
             return is_reached.then_some(None);
         };
         buffer[..offered.head_len].copy_from_slice(offered.offer().head);
         let into = buffer.span_mut(offered.head_len);
-        offered.landing = Some(Landing::Pool(buffer));
+        offered.landing = Some(Landing::Pool { buffer, _charge });
         Some(Some(into))
     }
 
-    /// For a reader that has come to an offer: returns it once it has landed. If it has yet to be
-    /// answered, `has_room` says whether its kind and length are within the reader's budget.
-    pub fn reach_offer(
-        &mut self,
-        key: usize,
-        has_room: impl FnOnce(Kind, usize) -> bool,
-    ) -> Result<Option<Offered>> {
+    /// For a reader that has come to an offer: returns it once it has landed.
+    pub fn reach_offer(&mut self, key: usize) -> Result<Option<Offered>> {
         let connection = &mut self.connections[key];
         let offers = connection.offers.as_deref_mut();
         let (index, offers) = (offers.and_then(|it| Some((it.first_message()?, it))))
@@ -381,7 +372,6 @@ impl Network {
         // A server stops looking here until it is told again.
         (connection.service.iter_mut()).for_each(|(_, told)| *told = false);
         if !std::mem::replace(&mut offered.is_reached, true) && offered.landing.is_none() {
-            offered.is_refused = !has_room(offered.kind, offered.head_len + offered.len);
             self.answer_in_turn(key, Urgency::None);
         }
         Ok(None)

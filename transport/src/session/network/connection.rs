@@ -9,6 +9,7 @@ use verbus_proto::stream::Control;
 use super::Network;
 use super::access::LinkAccess;
 use super::backlog::Backlog;
+use super::budget::Budget;
 use super::bulk::Offers;
 use super::changes::LinkChanges;
 use super::handshake_io::{HandshakeReader, HandshakeWriter};
@@ -74,6 +75,8 @@ pub struct Connection {
     /// Its reader's posted memory, if messages may go straight there.
     pub receives: Option<Arc<Receives>>,
     pub limits: Limits,
+    /// Its server's.
+    pub budget: Option<Arc<Budget>>,
     /// Whether it is in the spares' list of those to look at.
     pub is_busy: bool,
     /// Tells its requests and replies in the pool from those of others.
@@ -204,6 +207,7 @@ impl Network {
             offers: None,
             receives: None,
             limits: Limits::default(),
+            budget: None,
             is_busy: false,
             id: fastrand::u64(1..),
             reader: None,
@@ -333,6 +337,7 @@ impl Network {
                 work += connection.pump(fabric);
             }
             if connection.has_output() || connection.is_paused() {
+                work += usize::from(self.relieve_outbox(key).is_some());
                 continue;
             }
             if !matches!(connection.state, ConnectionState::Closing) {

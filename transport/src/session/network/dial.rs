@@ -188,6 +188,7 @@ impl Network {
                 if [ServiceId::AnyLane, ServiceId::Lane(lane)].contains(&dial.service_id) =>
             {
                 let (held, options) = (&mut self.connections[connection], &dial.address.options);
+                verbus_proto::memory::check(options.ring)?;
                 dial.service_id = ServiceId::Lane(lane);
                 held.open(options, crate::state::lane::body_len_max(options));
                 let (peer, row) = (held.peer(Role::Server, None), held.row.clone());

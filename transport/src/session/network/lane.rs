@@ -6,6 +6,7 @@ use std::sync::Arc;
 use verbus_proto::wire::handshake::{Answer, Hello, Purpose};
 
 use super::Network;
+use super::budget::Budget;
 use super::turn::{Attempt, Owner};
 use crate::config::Address;
 use crate::error::Result;
@@ -33,6 +34,7 @@ pub struct Service {
     pub ready: VecDeque<usize>,
     clients: usize,
     notifier: Arc<Notifier>,
+    budget: Arc<Budget>,
     pub receives: Option<Arc<Receives>>,
 }
 
@@ -73,6 +75,7 @@ impl Network {
             ready: VecDeque::new(),
             clients: 0,
             notifier: Arc::clone(&node.notifier),
+            budget: Budget::new(address.options.reassembly_len()),
             receives: None,
         });
         lane.services.insert(name.into(), service);
@@ -124,12 +127,16 @@ impl Network {
         if service.clients >= options.peers {
             return Err(too_many_peers(options.peers));
         }
+        // It must be able to borrow an outbox.
+        verbus_proto::memory::check(options.ring)
+            .map_err(|cause| Answer::Absent(format!("the server is {cause}")))?;
         service.clients += 1;
         service.ready.reserve(service.clients);
         service.arrivals.push_back(key);
         service.notifier.mark();
         connection.notifier = Arc::clone(&service.notifier);
         connection.open(options, body_len_max(options));
+        connection.budget = Some(Arc::clone(&service.budget));
         connection.receives = service.receives.clone();
         self.spares.stock(options.ring, true, false);
         // The server looks at a new client unprompted.

@@ -8,6 +8,7 @@
 mod access;
 pub(super) mod backlog;
 mod backoff;
+pub(super) mod budget;
 pub(super) mod bulk;
 mod changes;
 mod connection;

@@ -16,6 +16,7 @@ use super::backoff::ClaimBackoff;
 use super::connection::ConnectionState;
 use super::group::Broadcast;
 use super::pump::{Body, pump};
+use super::regions::Stall;
 use super::turn::{Attempt, FabricSlot, LinkRef, Owner};
 use crate::config::{Address, Slow};
 use crate::error::Result;
@@ -66,6 +67,7 @@ pub struct OutboundStream {
     pub log: Log<Body>,
     /// Whether the log may have a message in the application's memory.
     pub has_regions: bool,
+    pub stall: Stall,
     /// The log's head when it was last looked at for being idle.
     pub trimmed_at: u64,
     pub topics: Topics,
@@ -294,6 +296,7 @@ impl Network {
         let key = self.streams.insert(OutboundStream {
             log,
             has_regions: false,
+            stall: Stall::default(),
             trimmed_at: 0,
             topics: Topics::default(),
             subscriptions: Vec::new(),

@@ -1,5 +1,8 @@
 //! Requests and replies that their link could not take at once.
 
+use std::iter::once;
+use std::time::Instant;
+
 use verbus_mempool::user::Span;
 use verbus_proto::memory::{self, OutOfMemory};
 use verbus_proto::stream::cursor::Cursor;
@@ -11,6 +14,7 @@ use verbus_proto::wire::topic::{Filter, Topics};
 use super::Network;
 use super::backoff::ClaimBackoff;
 use super::pump::{Body, pump};
+use super::regions::{Stall, copy_regions};
 use crate::link::{Fabric, LinkId};
 use crate::state::receives::count_copy;
 use crate::stats::Row;
@@ -21,6 +25,7 @@ pub struct Outbox {
     cursor: Cursor<Body>,
     no_topics: Topics,
     backoff: ClaimBackoff,
+    stall: Stall,
 }
 
 impl Outbox {
@@ -32,6 +37,7 @@ impl Outbox {
             log,
             no_topics: Topics::default(),
             backoff: ClaimBackoff::default(),
+            stall: Stall::default(),
         }))
     }
 
@@ -175,6 +181,22 @@ impl Network {
                 .take(len, 0, verbus_mempool::large::NOBODY, limit)?;
         }
         Ok(())
+    }
+
+    /// Frees the regions of a connection that has stalled, and returns whether it has.
+    #[inline]
+    pub fn relieve_outbox(&mut self, key: usize) -> Option<()> {
+        let connection = &mut self.connections[key];
+        let outbox = connection.outbox.as_deref_mut()?;
+        let due = outbox.stall.due(once(&mut outbox.cursor))?;
+        if Instant::now() < due {
+            self.set_timer(due);
+            return None;
+        }
+        let terms = ([connection.id, 0, 0], connection.limits.pool);
+        copy_regions(&mut outbox.log, once(&mut outbox.cursor), &self.pool, terms);
+        outbox.stall = Stall::default();
+        Some(())
     }
 
     /// Lets other connections have this one's outbox, if that is empty.

@@ -1,12 +1,71 @@
-//! Letting go of the large messages in a stream's log, before newer ones push them out.
-
-use verbus_mempool::large::{LargePool, Recipients};
+//! Letting go of the large messages in a log, before newer ones push them out.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use verbus_mempool::large::{LargePool, Recipients};
+use verbus_proto::stream::cursor::Cursor;
+use verbus_proto::stream::log::Log;
 
 use super::Network;
 use super::outbound::OutboundStream;
 use super::pump::Body;
+use crate::runtime::clock::earlier;
+
+/// A link that takes a message in parts takes no more while its reader is away. After this long the
+/// rest is copied, or two ends that each wait for their regions before they read would never get on.
+const STALL: Duration = Duration::from_millis(2);
+
+/// Watches the links that are sending a log's regions in parts.
+#[derive(Default)]
+pub struct Stall(Option<(u64, Instant)>);
+
+impl Stall {
+    /// When they count as stalled, unless they move before.
+    pub fn due<'a>(
+        &mut self,
+        cursors: impl Iterator<Item = &'a mut Cursor<Body>>,
+    ) -> Option<Instant> {
+        let places = cursors.filter_map(|cursor| {
+            let position = cursor.at().position;
+            let (body, sent) = cursor.large_in_part()?;
+            body.is_borrowed.then_some(position << 32 ^ sent as u64)
+        });
+        let place = places.reduce(u64::wrapping_add);
+        self.0.take_if(|(before, _)| Some(*before) != place);
+        let place = place?;
+        Some(
+            self.0
+                .get_or_insert_with(|| (place, Instant::now() + STALL))
+                .1,
+        )
+    }
+}
+
+/// Replaces the application's memory in a log and its cursors with copies, as far as there is memory.
+pub fn copy_regions<'a>(
+    log: &mut Log<Body>,
+    cursors: impl Iterator<Item = &'a mut Cursor<Body>>,
+    pool: &Arc<LargePool>,
+    (recipients, limit): (Recipients, usize),
+) {
+    let in_part = cursors.filter_map(|cursor| Some(cursor.large_in_part()?.0));
+    let mut copies: Vec<((u64, usize), Body)> = Vec::new();
+    let mut copy = |body: &mut Body| {
+        let (len, original) = (body.span.len(), (body.span.address(), body.span.len()));
+        if let Some((_, copy)) = copies.iter().find(|(it, _)| *it == original) {
+            *body = copy.clone();
+        } else if body.is_borrowed
+            && let Ok(mut copy) = pool.take(len, len, recipients, limit)
+        {
+            copy.copy_from_slice(body.span.bytes());
+            *body = Body::of(copy.into_span());
+            copies.push((original, body.clone()));
+        }
+    };
+    log.large_bodies().for_each(&mut copy);
+    in_part.for_each(copy);
+}
 
 impl OutboundStream {
     /// Who can see a message on `topic` that is sent now.
@@ -23,28 +82,30 @@ impl OutboundStream {
     }
 
     /// Forgets the messages in the application's memory that every link has finished with, and
-    /// returns whether there were any.
+    /// returns whether there were any. `timer` is brought forward to when it must be called again.
     #[cold]
-    pub fn release_regions(&mut self) -> bool {
+    pub fn release_regions(&mut self, pool: &Arc<LargePool>, timer: &mut Option<Instant>) -> bool {
+        let due = (self.stall).due(self.subscriptions.iter_mut().map(|it| &mut it.cursor));
+        let is_stalled = due.is_some_and(|due| due <= Instant::now());
+        if is_stalled {
+            self.copy_regions(pool);
+            self.stall = Stall::default();
+        }
+        *timer = earlier(*timer, earlier(due, self.publication.grace_until()));
         let is_done = |body: &Body| body.is_borrowed && body.span.is_unused();
         let has_released = self.log.forget_large(self.passed(), is_done);
-        self.has_regions = self.log.large_bodies().any(|body| body.is_borrowed);
-        has_released
+        self.has_regions = due.is_some() || self.log.large_bodies().any(|body| body.is_borrowed);
+        has_released || is_stalled
     }
 
-    /// Copies them instead, since a subscriber that has been lost may come back for them.
+    /// Copies them instead, since a subscriber has stalled, or is lost and may come back for them.
     pub fn copy_regions(&mut self, pool: &Arc<LargePool>) {
-        let (recipients, limit) = (
+        let terms = (
             self.recipients(u32::MAX),
             self.node.address.options.pool_len(),
         );
-        for body in self.log.large_bodies().filter(|body| body.is_borrowed) {
-            let len = body.span.len();
-            if let Ok(mut copy) = pool.take(len, len, recipients, limit) {
-                copy.copy_from_slice(body.span.bytes());
-                *body = Body::of(copy.into_span());
-            }
-        }
+        let cursors = self.subscriptions.iter_mut().map(|it| &mut it.cursor);
+        copy_regions(&mut self.log, cursors, pool, terms);
     }
 
     /// Forgets large messages beyond the log's usual share, if nothing has been sent since the last

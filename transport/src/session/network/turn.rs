@@ -152,7 +152,7 @@ impl Network {
                 work += stream.pump(&mut self.fabrics);
             }
             if stream.has_regions {
-                work += usize::from(stream.release_regions());
+                work += usize::from(stream.release_regions(&self.pool, &mut self.next_timer));
             }
         }
         if !self.unanswered.is_empty() {
