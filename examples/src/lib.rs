@@ -17,6 +17,8 @@ mod manual {
     mod confirmations {}
     #[doc = include_str!("../../docs/languages.md")]
     mod languages {}
+    #[doc = include_str!("../../docs/memory.md")]
+    mod memory {}
     #[doc = include_str!("../../docs/remote-memory.md")]
     mod remote_memory {}
     #[doc = include_str!("../../docs/requests.md")]

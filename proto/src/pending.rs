@@ -8,10 +8,19 @@ const SLOT_BITS: u32 = 20;
 /// The most requests that can be in flight.
 pub const IN_FLIGHT_MAX: usize = 1 << SLOT_BITS;
 
+/// What a table holds without a long one's memory.
+const SHORT: usize = 16;
+
+/// An empty table's memory.
+#[derive(Debug)]
+pub struct Table<T>(Slab<(u64, T)>);
+
 /// A bounded table of requests. Removing one ends it, so each ends once.
 #[derive(Debug)]
 pub struct Pending<T> {
     slots: Slab<(u64, T)>,
+    /// Its own memory, while `slots` has a long table's.
+    short: Option<Table<T>>,
     capacity: usize,
     issued: u64,
 }
@@ -21,10 +30,34 @@ impl<T> Pending<T> {
     pub fn new(capacity: usize, issued: u64) -> Self {
         assert!(capacity <= IN_FLIGHT_MAX);
         Self {
-            slots: Slab::with_capacity(capacity),
+            slots: Slab::with_capacity(capacity.min(SHORT)),
+            short: None,
             capacity,
             issued,
         }
+    }
+
+    /// Whether the next insertion would allocate.
+    #[inline]
+    pub fn must_lengthen(&self) -> bool {
+        self.slots.len() == self.slots.capacity()
+    }
+
+    /// Then moves it to memory for all its requests: `spare`, or new.
+    pub fn lengthen(&mut self, spare: Option<Table<T>>) {
+        let mut long = spare.map_or_else(Slab::new, |spare| spare.0);
+        long.reserve_exact(self.capacity);
+        // It is full, so each keeps its slot.
+        self.slots.drain().for_each(|slot| _ = long.insert(slot));
+        self.short = Some(Table(std::mem::replace(&mut self.slots, long)));
+    }
+
+    /// Gives that memory up, if it has it and is empty.
+    #[inline]
+    pub fn shorten(&mut self) -> Option<Table<T>> {
+        let short = self.short.take_if(|_| self.slots.is_empty())?;
+        self.slots.clear();
+        Some(Table(std::mem::replace(&mut self.slots, short.0)))
     }
 
     /// The id that the next insertion will have, unless the table is full.

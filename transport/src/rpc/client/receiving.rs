@@ -38,6 +38,7 @@ impl Client {
         if !self.ended.is_empty() && goes_on {
             handled += self.report_ended(limit - handled, &mut handle).0;
         }
+        self.shed_memory();
         handled
     }
 

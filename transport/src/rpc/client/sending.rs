@@ -68,7 +68,7 @@ impl Client {
             Some(connection) => RequestState::Sent(connection),
             None => self.request_slowly(request)?,
         };
-        self.pending.insert(InFlight {
+        self.track(InFlight {
             deadline,
             choice,
             state,
@@ -90,7 +90,7 @@ impl Client {
         };
         let id = self.pending.next_id().expect("the loan has had the client");
         let (deadline, state) = (self.epoch.time_of(deadline), RequestState::Unsent);
-        self.pending.insert(InFlight {
+        self.track(InFlight {
             deadline,
             choice,
             state,

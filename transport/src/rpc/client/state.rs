@@ -1,13 +1,13 @@
 //! A client's state, and its requests in flight.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use foldhash::HashMap;
 use slab::Slab;
-use verbus_proto::pending::Pending;
+use verbus_proto::pending::{Pending, Table};
 use verbus_proto::time::{NEVER, Nanos};
 
 use super::connection::LaneConnection;
@@ -70,6 +70,14 @@ pub(super) struct Unsent {
     pub payload: KeptPayload,
     /// Its bytes and those of all that were kept before it, since none was.
     pub bytes_so_far: usize,
+}
+
+/// The most tables that a thread keeps for its clients.
+const SPARE_TABLES_MAX: usize = 4;
+
+thread_local! {
+    /// A client has a long table only while it has many requests in flight.
+    static SPARE_TABLES: RefCell<Vec<Table<InFlight>>> = const { RefCell::new(Vec::new()) };
 }
 
 /// Sends requests and sees each to exactly one end.
@@ -150,6 +158,30 @@ impl Client {
             listed,
             reactor: Rc::clone(reactor),
         })
+    }
+
+    /// Adds the request that has the next id.
+    #[inline(always)]
+    pub(super) fn track(&mut self, request: InFlight) {
+        if self.pending.must_lengthen() {
+            let spare = SPARE_TABLES.try_with(|tables| tables.borrow_mut().pop());
+            self.pending.lengthen(spare.ok().flatten());
+        }
+        self.pending.insert(request);
+    }
+
+    /// Gives up what it needed for many requests, once none is in flight.
+    #[inline(always)]
+    pub(super) fn shed_memory(&mut self) {
+        if let Some(table) = self.pending.shorten() {
+            self.ended.shrink_to(0);
+            self.unsent.shrink_to(0);
+            let _ = SPARE_TABLES.try_with(|tables| {
+                let mut tables = tables.borrow_mut();
+                tables.truncate(SPARE_TABLES_MAX - 1);
+                tables.push(table);
+            });
+        }
     }
 
     /// Forgets a request, and returns whether it had yet to end.
