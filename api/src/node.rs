@@ -44,6 +44,24 @@ impl Node {
         self.0.address().to_string()
     }
 
+    /// The address to give to peers, which they can dial from any host. Ask once the node listens.
+    ///
+    /// A wildcard host is replaced by one of this host's addresses, which on RDMA is that of an
+    /// active device. It prefers a network in `?allow=`, then the default route's interface, and
+    /// takes loopback only if there is nothing else. The options that both ends must share follow:
+    /// `listen`, `local`, `group`, `family`, `fallback` and `max_message`. A key never does.
+    ///
+    /// ```
+    /// let node = verbus::Context::new()?.node("tcp://0.0.0.0:0?local=shm&wait=spin")?;
+    /// let _server = node.server("halo")?;
+    /// let address = node.advertised_address()?; // such as tcp://10.1.0.7:40123?local=shm
+    /// assert!(address.ends_with("?local=shm") && !address.contains("0.0.0.0"));
+    /// # Ok::<(), verbus::Error>(())
+    /// ```
+    pub fn advertised_address(&self) -> Result<String> {
+        self.0.advertised_address()
+    }
+
     /// The size in bytes of the largest message that it sends or accepts: `?max_message=`.
     pub fn max_message(&self) -> usize {
         self.0.address().options.max_message
@@ -165,7 +183,7 @@ impl Node {
     }
 
     /// Makes a client of `service`. It connects to every lane in the background, and again
-    /// whenever it must.
+    /// whenever it must. With `?connect=lazy` it starts at its first request or wait for a server.
     pub fn client(&self, service: &str) -> Result<Client> {
         Ok(Client::new(self.0.client(service)?, self.0.wait_mode()))
     }

@@ -15,6 +15,8 @@ const DEFAULT_LINGER: Duration = Duration::from_secs(5);
 
 pub struct Session {
     pub node: Node,
+    /// As it was given.
+    address: String,
     /// `--timeout`, or `Duration::MAX`.
     pub timeout: Duration,
     pub is_lossless: bool,
@@ -43,6 +45,7 @@ impl Session {
             has_timed_out: Cell::new(false),
             reports_peers: true,
             unconfirmed: None,
+            address: address.into(),
             node,
         })
     }
@@ -50,7 +53,7 @@ impl Session {
     /// Says where the node listens. Call it once it has an endpoint in `role`.
     pub fn announce(&self, role: Role) {
         if role == Role::Server || self.is_fan_in == (role == Role::Subscriber) {
-            notice!("listening on {}", self.node.address());
+            announce_listener(&self.node.address(), &self.address);
         }
     }
 
@@ -109,6 +112,17 @@ fn limit_linger(address: &str, timeout: Option<Duration>) -> String {
     match timeout.filter(|timeout| is_open && *timeout < DEFAULT_LINGER) {
         Some(it) => address::with_option(address, "linger", format!("{}ms", it.as_millis())),
         None => address.into(),
+    }
+}
+
+/// Says that the address `given` is listened on, at `place`. For a wildcard, also says what to dial.
+pub fn announce_listener(place: &str, given: &str) {
+    notice!("listening on {place}");
+    let node = Context::new().and_then(|it| it.node(&address::with_place(given, place)));
+    if let Ok(dialled) = node.and_then(|node| node.advertised_address())
+        && address::place(&dialled) != place
+    {
+        notice!("other hosts dial {dialled}");
     }
 }
 

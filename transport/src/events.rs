@@ -139,6 +139,9 @@ pub struct Peer {
     pub stream: Option<StreamId>,
     /// Its node's `?name=`, which is the peer's own word and no proof of who it is.
     pub name: Option<String>,
+    /// Whether its messages go through shared memory: on `shm://`, or by `?local=shm`. With the
+    /// latter, `remote` and `local` are the ends of the network connection by which it came.
+    pub is_shm: bool,
 }
 
 impl fmt::Display for Peer {
@@ -146,6 +149,11 @@ impl fmt::Display for Peer {
         match &self.name {
             Some(name) => write!(f, "{} {name} ({})", self.role, self.remote),
             None => write!(f, "{} {}", self.role, self.remote),
+        }?;
+        // A process id says as much.
+        match self.is_shm && !self.remote.starts_with("pid ") {
+            true => f.write_str(" via shm"),
+            false => Ok(()),
         }
     }
 }

@@ -12,6 +12,7 @@
 mod harness;
 
 mod access;
+mod advertising;
 mod allocation;
 #[cfg(feature = "tokio")]
 mod asynchronous;
@@ -30,7 +31,9 @@ mod exhaustion;
 mod failover;
 mod fan_in;
 mod lanes;
+mod lazy;
 mod limits;
+mod local;
 mod mirrors;
 mod misuse;
 #[cfg(feature = "rdma")]

@@ -11,7 +11,7 @@ use verbus_archive::{Archive, Compression};
 use verbus_proto::units::{parse_duration, parse_size};
 
 use crate::notice::{Progress, Tally, notice};
-use crate::session::report;
+use crate::session::{announce_listener, report};
 use crate::status::{Done, Failure, Outcome};
 use crate::{address, stop};
 
@@ -108,7 +108,7 @@ pub fn run(args: Args) -> Outcome {
         Instant::now(),
     );
     if address::is_fan_in(&args.address) {
-        notice!("listening on {}", archive.address());
+        announce_listener(archive.address(), &args.address);
     }
     if let Some(served) = archive.served_address() {
         notice!("serving history on {served}");

@@ -174,6 +174,57 @@ impl AuthStep {
     }
 }
 
+/// Lets one dialler into shared memory.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Ticket {
+    /// Names the listener's Unix socket.
+    pub socket: u64,
+    /// What the dialler shows there.
+    pub secret: Nonce,
+}
+
+/// A message about moving to shared memory. The question comes first on its link, or not at all.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum LocalStep {
+    /// The dialler asks for a ticket.
+    Ask,
+    /// The listener has none to give.
+    Decline,
+    /// It gives one.
+    Offer(Ticket),
+}
+
+impl LocalStep {
+    /// The message's bytes.
+    pub fn encode(self) -> Vec<u8> {
+        match self {
+            Self::Ask => Out::new().put([18]).0,
+            Self::Decline => Out::new().put([19]).0,
+            Self::Offer(it) => {
+                Out::new()
+                    .put([20])
+                    .put(it.socket.to_le_bytes())
+                    .put(it.secret)
+                    .0
+            }
+        }
+    }
+
+    /// Reads a handshake message, or returns `None` for one of another kind.
+    pub fn decode(bytes: &[u8]) -> Result<Option<Self>, HandshakeError> {
+        let mut input = In::new(bytes)?;
+        Ok(match input.take()? {
+            [18] => Some(Self::Ask),
+            [19] => Some(Self::Decline),
+            [20] => Some(Self::Offer(Ticket {
+                socket: input.u64()?,
+                secret: input.take()?,
+            })),
+            _ => None,
+        })
+    }
+}
+
 impl Purpose {
     fn kind(&self) -> u8 {
         match self {

@@ -328,6 +328,32 @@ impl Address {
         }
     }
 
+    /// The text for those who dial it: with the options that both ends must share, and no others.
+    pub(crate) fn for_diallers(&self) -> String {
+        const SHARED: [&str; 6] = [
+            "listen",
+            "local",
+            "group",
+            "family",
+            "fallback",
+            "max_message",
+        ];
+        let last = |name: &str| {
+            let mut pairs = self
+                .query
+                .rsplit('&')
+                .filter_map(|pair| pair.split_once('='));
+            let (_, value) = pairs.find(|(typed, _)| options::normal_name(typed) == name)?;
+            Some(format!("{name}={}", value.trim()))
+        };
+        let query = Vec::from_iter(SHARED.into_iter().filter_map(last)).join("&");
+        Self {
+            query,
+            ..self.clone()
+        }
+        .with_query()
+    }
+
     /// The text that parses to this address, options included.
     pub fn with_query(&self) -> String {
         if self.query.is_empty() {

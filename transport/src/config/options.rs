@@ -144,6 +144,9 @@ options! { scheme;
     /// Which of a list's servers a client sends a request to.
     pick: Pick = Pick::First,
         on unicast, by |v| choice(v, &[("first", Pick::First), ("spread", Pick::Spread)]);
+    /// With `lazy`, a client connects at its first request, and not when it is made.
+    connect: bool = false,
+        on unicast, by |v| choice(v, &[("lazy", true), ("eager", false)]);
     /// How long a server may be silent before its client counts it as lost.
     answer: Option<Duration> = None,
         on unicast, by |v| duration_from(v, Duration::from_micros(100)).map(Some);
@@ -181,6 +184,9 @@ options! { scheme;
     /// The networks that peers may come from: those who dial a listener, or send to a group.
     allow: Allowed = Allowed::default(),
         on network, by Allowed::parse;
+    /// With `shm`, peers on this host that say so too use shared memory in place of the network.
+    local: bool = false,
+        on listening, by |v| choice(v, &[("shm", true), ("network", false)]);
     /// The file with a key that both ends must prove.
     key_file: Option<String> = None,
         on listening, by text;
@@ -319,10 +325,16 @@ impl Options {
     /// Reads a query. Of two values for one option the last holds, so callers can append.
     pub(super) fn parse(scheme: Scheme, query: &str) -> Result<Self> {
         let mut options = Self::defaults(scheme);
+        let mut for_shm = None;
         for pair in query.split('&').filter(|pair| !pair.is_empty()) {
             let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
             let name = normal_name(name);
-            check_name(scheme, &name)?;
+            match check_name(scheme, &name) {
+                Err(cause) if listening(scheme) && check_name(Scheme::Shm, &name).is_ok() => {
+                    for_shm.get_or_insert(cause);
+                }
+                checked => checked?,
+            }
             if value.is_empty() {
                 return Err(invalid(format!(
                     "option `{name}` has no value; write {name}=VALUE"
@@ -333,6 +345,9 @@ impl Options {
                     "`{name}={value}` is not valid; it takes {expected}"
                 ))
             })?;
+        }
+        if let Some(cause) = for_shm.filter(|_| !options.local) {
+            return Err(cause);
         }
         if options.lane >= options.lanes {
             let (lane, lanes, last) = (options.lane, options.lanes, options.lanes - 1);

@@ -1,5 +1,6 @@
 //! This host's RDMA devices, and which of them reach an address, as users see them.
 
+mod advertised;
 #[cfg(feature = "rdma")]
 mod query;
 mod rate;
@@ -8,6 +9,7 @@ use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
 use std::time::Duration;
 
+pub(crate) use advertised::advertised;
 #[cfg(feature = "rdma")]
 pub(crate) use query::link_rate;
 pub use rate::{Rate, Speed};

@@ -79,6 +79,12 @@ pub(crate) fn link_rate(device: &verbs::Device) -> u64 {
         .unwrap_or(0)
 }
 
+pub(super) fn has_active_port(device: &verbs::Device) -> bool {
+    let is_active =
+        |number| describe_port(device, number, &[]).is_ok_and(|it| it.state == PortState::Active);
+    (1..=device.attributes().phys_port_cnt).any(is_active)
+}
+
 fn describe_port(device: &verbs::Device, number: u8, gids: &[verbs::Gid]) -> verbs::Result<Port> {
     use sys::ibv_port_state::*;
 

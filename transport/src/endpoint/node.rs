@@ -95,6 +95,12 @@ impl Node {
         self.state.address.with_port(self.port.get())
     }
 
+    /// What peers on any host dial to reach it.
+    pub fn advertised_address(&self) -> Result<String> {
+        let address = self.address();
+        crate::devices::advertised(&address).map_err(|cause| cause.at(&address))
+    }
+
     fn is_shm(&self) -> bool {
         self.state.address.scheme == Scheme::Shm
     }

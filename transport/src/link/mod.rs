@@ -6,9 +6,11 @@
 //!
 //! A new fabric gets a folder beside `tcp`, `rc` and `datagram`, and a line in `schemes`.
 
+mod buffers;
 mod coalescing;
 pub mod datagram;
 mod fabric;
+pub(crate) mod local;
 #[cfg(not(feature = "rdma"))]
 mod no_rdma;
 #[cfg(feature = "rdma")]

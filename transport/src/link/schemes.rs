@@ -3,6 +3,7 @@
 use crate::config::{Address, Scheme};
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::datagram::{MulticastFabric, UdpPort, UdpUnicastPort, UnicastFabric};
+use crate::link::local::LocalFabric;
 use crate::link::tcp::TcpFabric;
 use crate::link::{Fabric, FabricContext};
 
@@ -37,6 +38,7 @@ pub(crate) fn open(address: &Address, context: FabricContext) -> Result<Box<dyn 
     match family(address.scheme) {
         #[cfg(feature = "rdma")]
         Scheme::Rdma => Ok(Box::new(crate::link::rc::RdmaFabric::new(context)?)),
+        Scheme::Shm => Ok(Box::new(LocalFabric::new(context)?)),
         Scheme::Tcp => Ok(Box::new(TcpFabric::new(context)?)),
         Scheme::Udp => Ok(Box::new(UnicastFabric::new(
             &context,

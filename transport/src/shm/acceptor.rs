@@ -191,6 +191,7 @@ impl<H: AcceptHandler> Acceptor<H> {
             local: label(std::process::id()),
             stream: None,
             name: hello.name.clone(),
+            is_shm: true,
         };
         self.node.screen(&peer, &hello)?;
         let peers_max = self.node.address.options.peers;

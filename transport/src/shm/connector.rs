@@ -196,6 +196,7 @@ impl<V: ConnectHandler> Connector<V> {
                         local,
                         stream: None,
                         name,
+                        is_shm: true,
                     },
                     answer,
                     files,

@@ -55,6 +55,9 @@ const ROLES: [Role; 4] = [
     Role::Client,
 ];
 
+/// Marks a peer in shared memory.
+const IS_SHM: u64 = 1 << 8;
+
 #[repr(C)]
 pub(super) struct RowLabel {
     pub state: AtomicU64,
@@ -62,7 +65,7 @@ pub(super) struct RowLabel {
     pub id: AtomicU64,
     /// The id of the endpoint that a peer's row adds to.
     pub endpoint: AtomicU64,
-    /// An endpoint's role, or a peer's.
+    /// An endpoint's role, or a peer's with [`IS_SHM`].
     role: AtomicU64,
     /// One more than a server's lane, or a peer's stream. Zero for none.
     detail: AtomicU64,
@@ -103,6 +106,7 @@ impl RowLabel {
             &peer.remote,
             &peer.local,
         );
+        (self.role).fetch_or(IS_SHM * u64::from(peer.is_shm), Relaxed);
         self.node.write(peer.name.as_deref().unwrap_or_default());
     }
 
@@ -135,6 +139,7 @@ impl RowLabel {
                 .filter(|id| *id != 0)
                 .map(StreamId),
             name: self.node(),
+            is_shm: self.role.load(Relaxed) & IS_SHM != 0,
         })
     }
 
@@ -144,7 +149,7 @@ impl RowLabel {
 
     fn role(&self) -> Option<Role> {
         ROLES
-            .get(usize::try_from(self.role.load(Relaxed)).ok()?)
+            .get(usize::try_from(self.role.load(Relaxed) & !IS_SHM).ok()?)
             .copied()
     }
 }

@@ -30,6 +30,7 @@ fn peer(counters: &Counters, endpoint: &Row, name: &str) -> Row {
             local: name.into(),
             stream: None,
             name: None,
+            is_shm: true,
         },
     );
     row

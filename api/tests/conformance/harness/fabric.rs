@@ -201,7 +201,13 @@ impl Fixture {
         } else {
             ""
         };
-        format!("{}?{shared}&{small}{options}", self.address)
+        // With `VERBUS_LOCAL_SHM` set, the whole suite runs on links in shared memory.
+        let has_links = self.fabric != Fabric::Shm && !self.fabric.is_group();
+        let local = match has_links && std::env::var_os("VERBUS_LOCAL_SHM").is_some() {
+            true => "local=shm&",
+            false => "",
+        };
+        format!("{}?{shared}&{small}{local}{options}", self.address)
     }
 
     #[track_caller]

@@ -46,6 +46,7 @@ fn peer(row: &Stats) -> Option<Value> {
         "node": peer.name,
         "remote": peer.remote,
         "local": peer.local,
+        "shm": peer.is_shm,
         "stream": peer.stream.map(|stream| stream.to_string()),
         "counters": counters(row),
     }))

@@ -1,13 +1,20 @@
 //! Which of a client's connections its remote is.
 
+use std::time::Instant;
+
 use super::routing::Route;
 use super::{Client, LaneChoice};
 use crate::error::{Error, ErrorKind, Result};
 use crate::rpc::Remote;
+use crate::runtime::clock::after;
 
 impl Client {
     /// Our end of the connection that the next request with `choice` would take.
     pub fn remote(&mut self, choice: LaneChoice) -> Result<Remote> {
+        let options = &self.listed.node.address.options;
+        if options.connect && !self.has_ever_connected() {
+            self.wait_for_server(after(Instant::now(), options.liveness))?;
+        }
         // A connection may have come up since the last poll.
         let key = self.fixed_connection(choice).or_else(|_| {
             self.receive_and_keep();

@@ -183,6 +183,12 @@ impl Client {
             payload,
             ..
         } = request;
+        if self.is_lazy()
+            && let Err(cause) = self.start_dialling()
+        {
+            self.ended.push_back((id, Err(CallError::NeverSent(cause))));
+            return Ok(RequestState::Ended);
+        }
         if self.unsent.is_empty()
             && let Some(connection) = self.send(&request)?
         {

@@ -29,6 +29,25 @@ const OPENING_MAX: Nanos = 250 * MILLISECOND;
 enum Dialler {
     Shm(ShmClient),
     Net(Box<NetClient>),
+    /// It dials this address when it is first needed.
+    Lazy(Box<Address>),
+}
+
+impl Dialler {
+    fn open(
+        reactor: &Rc<Reactor>,
+        client: &EndpointCounters,
+        address: &Address,
+        service: &str,
+    ) -> Result<Self> {
+        Ok(match address.scheme {
+            Scheme::Shm => {
+                let opened = ShmClient::open(&reactor.runtime, client, address, service);
+                Self::Shm(opened.map_err(|cause| cause.at(address))?)
+            }
+            _ => Self::Net(NetClient::open(reactor, client, address, service)?.into()),
+        })
+    }
 }
 
 pub(super) struct ListedServer {
@@ -54,12 +73,9 @@ impl ListedServer {
         address: &Address,
         service: &str,
     ) -> Result<Self> {
-        let dialler = match address.scheme {
-            Scheme::Shm => {
-                let opened = ShmClient::open(&reactor.runtime, client, address, service);
-                Dialler::Shm(opened.map_err(|cause| cause.at(address))?)
-            }
-            _ => Dialler::Net(NetClient::open(reactor, client, address, service)?.into()),
+        let dialler = match address.options.connect {
+            true => Dialler::Lazy(Box::new(address.clone())),
+            false => Dialler::open(reactor, client, address, service)?,
         };
         let address = address.to_string();
         Ok(Self {
@@ -79,6 +95,7 @@ impl ListedServer {
         match &self.dialler {
             Dialler::Shm(dialler) => dialler.has_updates(),
             Dialler::Net(dialler) => dialler.has_updates(),
+            Dialler::Lazy(_) => false,
         }
     }
 
@@ -86,12 +103,35 @@ impl ListedServer {
     fn next_update(&mut self) -> Option<Result<(LaneInfo, Pipe)>> {
         Some(match &mut self.dialler {
             Dialler::Shm(dialler) => dialler.next()?.map(|(info, pipe)| (info, pipe.into())),
+            Dialler::Lazy(_) => return None,
             Dialler::Net(dialler) => dialler.next()?.map(|(info, pipe)| (info, pipe.into())),
         })
     }
 }
 
 impl Client {
+    /// Whether it has yet to dial, under `?connect=lazy`.
+    #[inline]
+    pub(super) fn is_lazy(&self) -> bool {
+        (self.servers.last()).is_some_and(|it| matches!(it.dialler, Dialler::Lazy(_)))
+    }
+
+    pub(super) fn has_ever_connected(&self) -> bool {
+        self.servers.iter().any(|it| !it.lanes_seen.is_empty())
+    }
+
+    /// Dials what it has yet to.
+    #[cold]
+    pub(super) fn start_dialling(&mut self) -> Result<()> {
+        for server in &mut self.servers {
+            if let Dialler::Lazy(address) = &server.dialler {
+                server.dialler =
+                    Dialler::open(&self.reactor, &self.listed, address, &self.service)?;
+            }
+        }
+        Ok(())
+    }
+
     #[inline]
     pub(super) fn has_updates(&self) -> bool {
         match &self.servers[..] {

@@ -74,6 +74,7 @@ impl Client {
     /// Waits until every lane of a server is connected, and returns how many it has. The error says
     /// why there is no such server.
     pub fn wait_for_server(&mut self, deadline: Instant) -> Result<usize, Error> {
+        self.start_dialling()?;
         loop {
             self.receive_and_keep();
             let left = deadline.saturating_duration_since(Instant::now());

@@ -15,6 +15,7 @@ use super::changes::LinkChanges;
 use super::handshake_io::{HandshakeReader, HandshakeWriter};
 use super::inbound::InboundStream;
 use super::linger::Lingering;
+use super::local::Move;
 use super::outbox::Outbox;
 use super::turn::{LinkRef, Owner};
 use crate::config::Options;
@@ -99,7 +100,10 @@ pub struct Connection {
     pub notifier: Arc<Notifier>,
     pub presence: Option<ConnectedPeer>,
     pub row: Row,
-    local: String,
+    pub moving: Move,
+    /// Whether it has moved to shared memory.
+    pub is_shm: bool,
+    pub local: String,
     pub remote: String,
     /// The name that the peer has given.
     pub name: Option<String>,
@@ -114,6 +118,7 @@ impl Connection {
             local: self.local.clone(),
             stream,
             name: self.name.clone(),
+            is_shm: self.is_shm,
         }
     }
 
@@ -223,6 +228,8 @@ impl Network {
             notifier: Arc::clone(&self.node_of(owner).notifier),
             presence: None,
             row: new.row,
+            moving: Move::Unasked,
+            is_shm: false,
             local: new.local,
             remote: new.remote,
             name: new.name,
@@ -374,6 +381,7 @@ impl Network {
 
     pub fn close(&mut self, key: usize, cause: Option<Error>) {
         self.disown(key);
+        self.settle_move(key);
         self.forget_service(key);
         self.end_half_open(key);
         self.detach(key);

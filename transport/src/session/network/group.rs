@@ -166,6 +166,7 @@ impl Network {
             local,
             stream: None,
             name: None,
+            is_shm: false,
         };
         listed.get_or_insert_with(|| PeerCounters::new(node, &name, &peer, row));
     }
@@ -200,6 +201,7 @@ impl Network {
                     local,
                     stream: None,
                     name,
+                    is_shm: false,
                 };
                 let name = stream.publication.name();
                 let presence = ConnectedPeer::new(&stream.node, &name, peer.clone(), row);

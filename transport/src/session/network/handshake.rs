@@ -76,8 +76,8 @@ impl Network {
             && !self.exchange(key).as_ref().is_some_and(Exchange::is_proved)
     }
 
-    /// Opens the handshake on a link that we have dialled.
-    pub fn dial_connected(&mut self, dial: usize, key: usize) {
+    /// Opens the handshake on a link that we have dialled, and will stay on.
+    pub fn open_handshake(&mut self, dial: usize, key: usize) {
         let Some(shared) = &self.dials[dial].node.key else {
             return self.send_hello(dial, key);
         };
@@ -98,6 +98,9 @@ impl Network {
     }
 
     fn follow_listener(&mut self, dial: usize, key: usize, bytes: &[u8]) -> Result<()> {
+        if self.take_ticket(dial, key, bytes)? {
+            return Ok(());
+        }
         let exchange = self.exchange(key).as_mut();
         let Some(exchange) = exchange.filter(|exchange| !exchange.is_proved()) else {
             let (answer, name) = Answer::decode_named(bytes).map_err(protocol)?;
@@ -128,6 +131,8 @@ impl Network {
     fn hear_dialler(&mut self, owner: Owner, key: usize, bytes: &[u8]) {
         if let (Owner::Intake(intake), Some(id)) = (owner, self.connections[key].publisher) {
             return self.hear_publisher(intake, key, id, bytes);
+        } else if self.offer_ticket(owner, key, bytes) {
+            return;
         }
         let answered = match AuthStep::decode(bytes) {
             Ok(Some(step)) => self.answer_step(owner, key, step),

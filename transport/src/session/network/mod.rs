@@ -22,6 +22,7 @@ mod inbound;
 mod intake;
 mod lane;
 pub(super) mod linger;
+mod local;
 mod outbound;
 mod outbox;
 pub(super) mod pump;

@@ -95,6 +95,10 @@ pub struct Network {
     events: Vec<LinkEvent>,
     pub fabrics: Vec<FabricSlot>,
     pub request_ids: HashMap<LinkRequestId, Owner>,
+    /// The connections that are moving to shared memory, by their listens and dials there.
+    pub moves: HashMap<LinkRequestId, usize>,
+    /// Names the thread's socket for that.
+    pub local_socket: u64,
     request_ids_issued: u64,
     tick: Occasionally,
     calls: Occasionally,
@@ -125,6 +129,8 @@ impl Network {
             events: Vec::with_capacity(LINK_EVENTS_MAX),
             fabrics: Vec::new(),
             request_ids: HashMap::new(),
+            moves: HashMap::new(),
+            local_socket: crate::util::random_id(),
             request_ids_issued: 0,
             tick: Occasionally::default(),
             calls: Occasionally::default(),
@@ -250,6 +256,9 @@ impl Network {
             LinkEvent::Offer(id, frame) => self.offered(LinkRef { fabric, id }, frame),
             LinkEvent::Landed(id) => _ = self.landed(LinkRef { fabric, id }),
             LinkEvent::Transferred(id) => self.transferred(LinkRef { fabric, id }),
+            LinkEvent::Up(id, link) if self.moves.contains_key(&link.request_id) => {
+                self.moved(self.moves[&link.request_id], LinkRef { fabric, id }, *link);
+            }
             LinkEvent::Up(id, link) => match self.request_ids.get(&link.request_id) {
                 Some(&owner) => {
                     let key = self.link_up(owner, LinkRef { fabric, id }, *link);
@@ -274,7 +283,9 @@ impl Network {
             }
             LinkEvent::Down(id, cause) => self.link_down(LinkRef { fabric, id }, *cause),
             LinkEvent::DialFailed(request_id, cause) => {
-                if let Some(Owner::Dial(dial)) = self.request_ids.get(&request_id) {
+                if !self.failed_to_move(request_id, &cause)
+                    && let Some(Owner::Dial(dial)) = self.request_ids.get(&request_id)
+                {
                     self.dial_failed(*dial, *cause);
                 }
             }
