@@ -58,6 +58,7 @@ fn a_connection_never_panics() {
             mtu: 512,
             window: 8,
             liveness: LIVENESS,
+            doublings: 0,
         };
         let mut ends = [(); 2].map(|()| Connection::new(0, 1, &offer, &offer));
         let mut in_flight = Vec::new();

@@ -40,6 +40,7 @@ fn offer(channel: u32, first: u64) -> Offer {
         mtu: 1024,
         window: 64,
         liveness: LIVENESS,
+        doublings: 0,
     }
 }
 

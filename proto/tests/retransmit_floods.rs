@@ -112,6 +112,7 @@ fn so_do_those_on_a_link() {
         mtu: 512,
         window: 16,
         liveness: LIVENESS,
+        doublings: 0,
     };
     let mut link = Connection::<()>::new(0, 1, &offer, &offer);
     while link.claim().is_some() {

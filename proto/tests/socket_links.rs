@@ -13,6 +13,7 @@ fn connect() -> [Connection<()>; 2] {
         mtu: 1472,
         window: 512,
         liveness: 10_000 * MILLISECOND,
+        doublings: 0,
     };
     [(); 2].map(|()| {
         let mut connection = Connection::new(0, 1, &offer, &offer);

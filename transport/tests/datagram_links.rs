@@ -354,6 +354,7 @@ fn connect(network: &Mutex<Network>, id: u64) -> PacketBuilder {
         mtu: 512,
         window: 1,
         liveness: 1 << 40,
+        doublings: 0,
     };
     offer.encode(Header::new(Kind::Connect, 0, id))
 }

@@ -180,6 +180,7 @@ fn a_source_that_has_not_proved_its_address_gets_no_link_and_no_more_than_it_sen
         mtu: MTU_MIN,
         window: 1,
         liveness: Duration::from_secs(10).as_nanos() as u64,
+        doublings: 0,
     };
     let mut connect = offer.encode(Header {
         sequence,

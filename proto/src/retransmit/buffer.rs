@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::hint::black_box;
+use std::ops::DerefMut;
 
 use crate::time::Nanos;
 
@@ -20,10 +21,15 @@ pub struct PacketEntry {
     pub awaits_retransmit: bool,
 }
 
+/// Memory for a ring of packets. The default is empty.
+pub trait PacketBytes: DerefMut<Target = [u8]> + Default {}
+
+impl<B: DerefMut<Target = [u8]> + Default> PacketBytes for B {}
+
 /// A ring of whole packets, numbered from 0. New ones push out the oldest.
 #[derive(Debug)]
-pub struct RetransmitBuffer {
-    bytes: Box<[u8]>,
+pub struct RetransmitBuffer<B = Box<[u8]>> {
+    bytes: B,
     entries: VecDeque<PacketEntry>,
     entries_max: usize,
     mtu: usize,
@@ -52,6 +58,28 @@ impl RetransmitBuffer {
         let mut buffer = Self::new(bytes, mtu);
         buffer.prefault();
         buffer
+    }
+}
+
+impl<B: PacketBytes> RetransmitBuffer<B> {
+    /// One for `entries_max` packets, which takes none until it is given memory.
+    pub fn without_memory(entries_max: usize, mtu: usize) -> Self {
+        Self {
+            bytes: B::default(),
+            entries: VecDeque::new(),
+            entries_max,
+            mtu,
+            oldest: 0,
+            head: 0,
+        }
+    }
+
+    /// Forgets every packet, and exchanges its memory. The length of `bytes` is a power of two.
+    pub fn swap_memory(&mut self, bytes: &mut B, entries: &mut VecDeque<PacketEntry>) {
+        (self.oldest, self.head) = (self.next(), 0);
+        self.entries.clear();
+        std::mem::swap(&mut self.bytes, bytes);
+        std::mem::swap(&mut self.entries, entries);
     }
 
     /// Touches all its memory, and keeps what it holds.
@@ -119,10 +147,10 @@ impl RetransmitBuffer {
 
     #[inline]
     pub fn get(&mut self, number: u64) -> Option<(&mut PacketEntry, &mut [u8])> {
-        let mask = self.bytes.len() - 1;
         let entry = self
             .entries
             .get_mut(number.checked_sub(self.oldest)? as usize)?;
+        let mask = self.bytes.len() - 1;
         let packet = &mut self.bytes[entry.start as usize & mask..][..entry.len as usize];
         Some((entry, packet))
     }

@@ -1,7 +1,8 @@
 //! A two-way link between two peers: ordered, reliable and flow-controlled.
 
-use super::buffer::RetransmitBuffer;
+use super::buffer::{PacketBytes, RetransmitBuffer};
 use super::congestion::CongestionWindow;
+use super::memory::WindowMemory;
 use super::packet::{HEADER_LEN, Header, Kind, MTU_MAX, Offer, Packet, Status};
 use super::receive_window::{NakTiming, ReceiveWindow};
 use super::send_window::{RETRANSMIT_COST, SendWindow};
@@ -36,9 +37,9 @@ pub enum CloseReason {
 ///
 /// After `receive`, `commit` or `release`, take what `pop` has and call `transmit` when it is `due`.
 #[derive(Debug)]
-pub struct Connection<T> {
+pub struct Connection<T, B = Box<[u8]>> {
     header: Header,
-    send_window: SendWindow,
+    send_window: SendWindow<B>,
     receive_window: ReceiveWindow<T>,
     frame_len_max: usize,
     peer_window: u64,
@@ -72,19 +73,37 @@ pub struct Connection<T> {
 impl<T> Connection<T> {
     /// Opens connection `id`. Our window must be a power of two.
     pub fn new(now: Nanos, id: u64, ours: &Offer, theirs: &Offer) -> Self {
+        let (mut connection, window) = (Self::idle(now, id, ours, theirs), ours.window as usize);
+        let len = window.max(4) * (connection.frame_len_max + HEADER_LEN);
+        let bytes = vec![0; len.next_power_of_two()].into();
+        connection.attach(WindowMemory::new(bytes, window));
+        connection
+    }
+}
+
+impl<T, B: PacketBytes> Connection<T, B> {
+    /// The same without memory for its windows. It needs that before a claim, and before a packet
+    /// that it [`needs_memory_for`](Self::needs_memory_for).
+    pub fn idle(now: Nanos, id: u64, ours: &Offer, theirs: &Offer) -> Self {
         let mtu = ours.mtu.min(theirs.mtu).min(MTU_MAX) & !7;
         // The peer's window sizes our retransmit buffer, so we use no more of it than we offer
         // ourselves.
         let in_flight = theirs.window.min(ours.window) as usize;
-        Self {
+        let mut connection = Self {
             header: Header::new(Kind::Data, theirs.channel, id),
             send_window: SendWindow::new(
-                RetransmitBuffer::new(in_flight * mtu, mtu),
+                RetransmitBuffer::without_memory(in_flight, mtu),
                 ours.first,
                 in_flight,
                 0,
             ),
-            receive_window: ReceiveWindow::new(ours.window, ours.window, theirs.first, 0, id),
+            receive_window: ReceiveWindow::without_memory(
+                ours.window,
+                ours.window,
+                theirs.first,
+                0,
+                id,
+            ),
             frame_len_max: mtu - HEADER_LEN,
             peer_window: theirs.window,
             acknowledged: 0,
@@ -105,7 +124,46 @@ impl<T> Connection<T> {
             round_trip: RoundTrip::UNKNOWN,
             close_reason: None,
             stats: Stats::default(),
-        }
+        };
+        connection.swap_memory(&mut WindowMemory::none());
+        connection
+    }
+
+    /// Whether it has memory for its windows.
+    #[inline]
+    pub fn has_memory(&self) -> bool {
+        self.receive_window.has_memory()
+    }
+
+    /// Whether it has none, and the packet brings a frame or shows that one is missing.
+    #[inline]
+    pub fn needs_memory_for(&self, Packet { header, .. }: &Packet<'_>) -> bool {
+        let window = &self.receive_window;
+        !self.has_memory()
+            && match header.kind {
+                Kind::Status => window.count_of(header.sequence) > Some(window.next()),
+                kind => kind == Kind::Data,
+            }
+    }
+
+    /// Gives it memory, of which it has none, for a window as large as ours.
+    pub fn attach(&mut self, mut memory: WindowMemory<T, B>) {
+        assert!(!self.has_memory() && memory.slots.len() as u64 >= self.receive_window.window());
+        self.swap_memory(&mut memory);
+    }
+
+    /// Takes its memory, if no frame is in flight either way.
+    pub fn detach(&mut self) -> Option<WindowMemory<T, B>> {
+        (self.has_memory() && self.is_drained() && self.receive_window.is_settled()).then(|| {
+            let mut memory = WindowMemory::none();
+            self.swap_memory(&mut memory);
+            memory
+        })
+    }
+
+    fn swap_memory(&mut self, memory: &mut WindowMemory<T, B>) {
+        self.send_window.swap_memory(memory);
+        self.receive_window.swap_memory(memory);
     }
 
     /// Sends no more at once than the network has been seen to carry. Call it before the first claim.
@@ -131,7 +189,9 @@ impl<T> Connection<T> {
 
     /// Touches the retransmit buffer's memory, so that no frame waits for a page fault.
     pub fn prefault(&mut self) {
-        self.send_window.prefault();
+        if self.has_memory() {
+            self.send_window.prefault();
+        }
     }
 
     /// The longest frame, in either direction.

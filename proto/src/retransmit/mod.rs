@@ -13,13 +13,16 @@ mod congestion;
 mod connection;
 pub mod group;
 mod limits;
+mod memory;
 pub mod packet;
 mod receive_window;
 mod send_window;
 mod timers;
 
+pub use buffer::PacketBytes;
 pub use connection::{CloseReason, Connection};
 pub use limits::{Exceeded, Host, Limits, PeerAddress, Quota, RateLimiter};
+pub use memory::WindowMemory;
 pub use timers::QUIET_MAX;
 
 /// Where packets go. It returns `false` if it has no room, and is then offered the packet again.

@@ -342,6 +342,8 @@ pub struct Offer {
     pub window: u64,
     /// How long it waits for a silent peer.
     pub liveness: Nanos,
+    /// How many times it would double the interval between keep-alives, as it has many links.
+    pub doublings: u16,
 }
 
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
@@ -350,7 +352,7 @@ struct RawOffer {
     key: U64,
     channel: U32,
     service_id: U16,
-    reserved: U16,
+    doublings: U16,
     first: U64,
     mtu: U64,
     window: U64,
@@ -364,7 +366,7 @@ impl Offer {
             key: self.key.into(),
             channel: self.channel.into(),
             service_id: self.service_id.into(),
-            reserved: U16::ZERO,
+            doublings: self.doublings.into(),
             first: self.first.into(),
             mtu: (self.mtu as u64).into(),
             window: self.window.into(),
@@ -384,6 +386,7 @@ impl Offer {
             mtu: raw.mtu.get().try_into().ok()?,
             window: raw.window.get(),
             liveness: raw.liveness.get(),
+            doublings: raw.doublings.get(),
         };
         (offer.mtu >= MTU_MIN && (1..=1 << 20).contains(&offer.window)).then_some(offer)
     }

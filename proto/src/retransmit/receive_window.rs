@@ -3,13 +3,14 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use super::memory::WindowMemory;
 use super::packet::{Header, NAK_RANGES_MAX, PacketBuilder, Status};
 use super::timers::{QUIET_MAX, TAIL_WAIT};
 use super::{PacketSink, Stats, relative};
 use crate::time::{MICROSECOND, MILLISECOND, NEVER, Nanos};
 
 /// The most gaps with timers of their own. Further ones are merged into the last.
-const GAPS_MAX: usize = 128;
+pub const GAPS_MAX: usize = 128;
 /// The least time between two NAKs. Gaps that fall due meanwhile share the next.
 const NAK_INTERVAL: Nanos = 50 * MICROSECOND;
 
@@ -44,7 +45,7 @@ impl NakTiming {
 
 /// Packets that were missing when it was made. Some may have come since.
 #[derive(Debug)]
-struct Gap {
+pub struct Gap {
     packets: Range<u64>,
     due: Nanos,
     /// Since its first packet last came: NAKs, the pause after the latest, and earlier pauses.
@@ -56,7 +57,9 @@ struct Gap {
 /// A window of packets, each stored as a `T`.
 #[derive(Debug)]
 pub struct ReceiveWindow<T> {
+    /// At least `window` of them, or none while it has no memory.
     slots: Box<[Option<T>]>,
+    window: u64,
     /// How many of them may be used for now.
     room: u64,
     first: u64,
@@ -85,9 +88,25 @@ pub struct ReceiveWindow<T> {
 impl<T> ReceiveWindow<T> {
     /// `window` is a power of two. Packets count from `first`, and those before `start` are unwanted.
     pub fn new(window: u64, nak_packets_max: u64, first: u64, start: u64, seed: u64) -> Self {
-        assert!(window.is_power_of_two());
         Self {
             slots: (0..window).map(|_| None).collect(),
+            gaps: VecDeque::with_capacity(GAPS_MAX),
+            ..Self::without_memory(window, nak_packets_max, first, start, seed)
+        }
+    }
+
+    /// The same, but it stores no packet until it is given memory.
+    pub fn without_memory(
+        window: u64,
+        nak_packets_max: u64,
+        first: u64,
+        start: u64,
+        seed: u64,
+    ) -> Self {
+        assert!(window.is_power_of_two());
+        Self {
+            slots: Box::default(),
+            window,
             room: window,
             first,
             next: start,
@@ -97,7 +116,7 @@ impl<T> ReceiveWindow<T> {
             held: 0,
             lent: 0,
             has_skipped: false,
-            gaps: VecDeque::with_capacity(GAPS_MAX),
+            gaps: VecDeque::new(),
             nak_due: NEVER,
             nak_sent_at: 0,
             nak_packets_max,
@@ -107,8 +126,26 @@ impl<T> ReceiveWindow<T> {
     }
 
     #[inline]
+    pub fn has_memory(&self) -> bool {
+        !self.slots.is_empty()
+    }
+
+    /// Whether it has handed over every packet that it knows of.
+    pub fn is_settled(&self) -> bool {
+        self.known <= self.next
+    }
+
+    /// Exchanges its part of `memory`. Either it has none, or it is settled.
+    pub fn swap_memory<B>(&mut self, memory: &mut WindowMemory<T, B>) {
+        self.gaps.clear();
+        (self.tracked, self.nak_due) = (self.next, NEVER);
+        std::mem::swap(&mut self.slots, &mut memory.slots);
+        std::mem::swap(&mut self.gaps, &mut memory.gaps);
+    }
+
+    #[inline]
     pub fn window(&self) -> u64 {
-        self.slots.len() as u64
+        self.window
     }
 
     #[inline]
@@ -191,7 +228,9 @@ impl<T> ReceiveWindow<T> {
         if number >= self.limit() {
             return;
         }
-        let slot = &mut self.slots[self.index(number)];
+        let Some(slot) = self.slots.get_mut(self.index(number)) else {
+            return;
+        };
         if number < self.next || slot.is_some() {
             stats.duplicates += 1;
             return;
@@ -231,7 +270,7 @@ impl<T> ReceiveWindow<T> {
     /// Hands over the next packet in order. The window is shorter by it until `release`.
     #[inline]
     pub fn pop(&mut self) -> Option<T> {
-        let packet = self.slots[self.index(self.next)].take()?;
+        let packet = self.slots.get_mut(self.index(self.next))?.take()?;
         (self.next, self.held, self.lent) = (self.next + 1, self.held - 1, self.lent + 1);
         Some(packet)
     }
@@ -384,11 +423,11 @@ impl<T> ReceiveWindow<T> {
 
     #[inline]
     fn has(&self, number: u64) -> bool {
-        self.slots[self.index(number)].is_some()
+        matches!(self.slots.get(self.index(number)), Some(Some(_)))
     }
 
     #[inline]
     fn index(&self, number: u64) -> usize {
-        number as usize & (self.slots.len() - 1)
+        (number & (self.window - 1)) as usize
     }
 }

@@ -2,7 +2,8 @@
 
 use std::collections::VecDeque;
 
-use super::buffer::RetransmitBuffer;
+use super::buffer::{PacketBytes, RetransmitBuffer};
+use super::memory::WindowMemory;
 use super::packet::{HEADER_LEN, Header, Kind, Packet, stamped_at};
 use super::timers::{Pacer, SINK_RETRY};
 use super::{PacketSink, Stats, relative};
@@ -20,8 +21,8 @@ pub const RETRANSMIT_COST: Nanos = 100 * MICROSECOND;
 const RETRANSMIT_CREDIT_MIN: u64 = 256;
 
 #[derive(Debug)]
-pub struct SendWindow {
-    buffer: RetransmitBuffer,
+pub struct SendWindow<B = Box<[u8]>> {
+    buffer: RetransmitBuffer<B>,
     first: u64,
     /// Every packet before this one has been sent once.
     sent: u64,
@@ -34,10 +35,10 @@ pub struct SendWindow {
     retry_at: Nanos,
 }
 
-impl SendWindow {
+impl<B: PacketBytes> SendWindow<B> {
     /// `pace` is bytes a second of new data, or 0 for no limit. Retransmissions get half as much on
     /// top.
-    pub fn new(buffer: RetransmitBuffer, first: u64, retransmits_max: usize, pace: u64) -> Self {
+    pub fn new(buffer: RetransmitBuffer<B>, first: u64, retransmits_max: usize, pace: u64) -> Self {
         Self {
             buffer,
             first,
@@ -49,6 +50,13 @@ impl SendWindow {
             is_retransmits_turn: true,
             retry_at: 0,
         }
+    }
+
+    /// Forgets every packet, and exchanges its part of `memory`.
+    pub fn swap_memory<T>(&mut self, memory: &mut WindowMemory<T, B>) {
+        (self.buffer).swap_memory(&mut memory.bytes, &mut memory.entries);
+        self.retransmits.clear();
+        std::mem::swap(&mut self.retransmits, &mut memory.retransmits);
     }
 
     pub fn prefault(&mut self) {

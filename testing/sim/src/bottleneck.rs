@@ -105,6 +105,7 @@ fn connect(network: &mut Network, setup: Setup) -> [End; 2] {
         mtu: MTU,
         window: 512,
         liveness: 10_000 * MILLISECOND,
+        doublings: 0,
     });
     [0, 1].map(|end| {
         let mut connection = Connection::new(network.now, 1, &offers[end], &offers[1 - end]);

@@ -108,6 +108,7 @@ fn connect(network: &mut Network, id: u64) -> [(Connection<Vec<u8>>, u64); 2] {
         mtu: network.rng.usize(512..=4096),
         window: 1 << network.rng.u8(..7),
         liveness: LIVENESS,
+        doublings: 0,
     });
     let is_controlled = network.rng.bool();
     [0, 1].map(|host| {

@@ -41,6 +41,7 @@ const OFFER: Offer = Offer {
     mtu: MTU_MIN,
     window: 8,
     liveness: LIVENESS,
+    doublings: 0,
 };
 
 fn seeds() -> Vec<Vec<u8>> {

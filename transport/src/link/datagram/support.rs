@@ -1,17 +1,15 @@
-//! What both datagram fabrics need around the protocol: a clock, buffers and counters.
+//! What both datagram fabrics need around the protocol: a clock, counters and refusals.
 
 use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, Instant};
 
-use verbus_mempool::{Buffer, Pool, SizeClass, Unregistered};
 use verbus_proto::retransmit::Stats;
-use verbus_proto::retransmit::packet::{Header, Kind, MTU_MAX, MTU_MIN, PacketBuilder, VERSION};
+use verbus_proto::retransmit::packet::{Header, Kind, MTU_MIN, PacketBuilder, VERSION};
 use verbus_proto::time::{MILLISECOND, NEVER, Nanos};
 
 use super::DatagramRoute;
 use crate::config::Options;
 use crate::error::{Error, ErrorKind, Result};
-use crate::link::Frame;
 use crate::stats::{Counter, Row};
 use crate::util::nanos;
 
@@ -23,9 +21,6 @@ pub const WARNING_INTERVAL: Nanos = 1_000 * MILLISECOND;
 
 /// The `extra` of a `Refuse` whose cause may pass, such as a service that has yet to start.
 pub const ABSENT: u32 = 1;
-
-const BUFFER_SIZES: [usize; 4] = [256, 1536, 4096, MTU_MAX];
-const BUFFERS_PER_GROWTH: u32 = 64;
 
 /// The protocol's time.
 #[derive(Debug, Clone, Copy)]
@@ -79,49 +74,6 @@ impl Spacing {
         }
         is_ready
     }
-}
-
-/// Buffers for received frames. It grows to the most that were ever held at once, which the
-/// windows bound, so an idle peer costs none and a paused one takes none from the others.
-#[derive(Debug, Default)]
-pub struct FreeList([Vec<Buffer>; BUFFER_SIZES.len()]);
-
-impl FreeList {
-    /// A copy of `bytes`, unless memory has run out.
-    #[inline]
-    pub fn store(&mut self, bytes: &[u8]) -> Option<Frame> {
-        let class = class_of(bytes.len());
-        let mut buffer = self.0[class].pop().or_else(|| self.grow(class))?;
-        buffer[..bytes.len()].copy_from_slice(bytes);
-        Some(Frame {
-            buffer,
-            range: 0..bytes.len() as u32,
-        })
-    }
-
-    #[inline]
-    pub fn give(&mut self, frame: Frame) {
-        self.0[class_of(frame.buffer.capacity())].push(frame.buffer);
-    }
-
-    #[cold]
-    fn grow(&mut self, class: usize) -> Option<Buffer> {
-        let buffers = SizeClass {
-            size: BUFFER_SIZES[class] as u32,
-            count: BUFFERS_PER_GROWTH,
-        };
-        let mut pool = Pool::new(&[buffers], &Unregistered).ok()?;
-        let free = &mut self.0[class];
-        // Room for every buffer of the class, so that giving one back never allocates.
-        free.reserve_exact(free.capacity() + BUFFERS_PER_GROWTH as usize);
-        free.extend(std::iter::from_fn(|| pool.take(0)));
-        free.pop()
-    }
-}
-
-#[inline]
-fn class_of(len: usize) -> usize {
-    BUFFER_SIZES.iter().filter(|size| **size < len).count()
 }
 
 #[inline]

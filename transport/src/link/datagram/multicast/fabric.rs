@@ -16,8 +16,9 @@ use super::readiness::Readiness;
 use super::subscriber::GroupSubscriber;
 use crate::config::Address;
 use crate::error::{Error, ErrorKind, Result};
+use crate::link::buffers::Buffers;
 use crate::link::coalescing::Coalescer;
-use crate::link::datagram::support::{Clock, FreeList};
+use crate::link::datagram::support::Clock;
 use crate::link::datagram::{GroupRole, Multicast};
 use crate::link::{
     Fabric, FabricContext, Frame, GroupFabric, LinkEvent, LinkId, LinkRequestId, NewLink, ServiceId,
@@ -44,7 +45,7 @@ pub struct MulticastFabric<P> {
     pub(super) publishers: Slab<GroupPublisher<P>>,
     pub(super) subscribers: Slab<GroupSubscriber<P>>,
     pub(super) links: Slab<LinkOwner>,
-    pub(super) free_list: FreeList,
+    pub(super) buffers: Buffers,
     pub(super) coalescer: Coalescer,
     /// While there are many endpoints.
     readiness: Option<Readiness>,
@@ -59,7 +60,7 @@ impl<P: Multicast> MulticastFabric<P> {
             publishers: Slab::new(),
             subscribers: Slab::new(),
             links: Slab::new(),
-            free_list: FreeList::default(),
+            buffers: Buffers::default(),
             coalescer: Coalescer::new(Arc::clone(&context.wakeup)),
             readiness: None,
             clock: Clock::start(),
@@ -166,7 +167,7 @@ impl<P: Multicast> Fabric for MulticastFabric<P> {
         self.publishers
             .retain(|_, it| it.paths.request_id != request_id || it.link().is_some());
         self.subscribers
-            .retain(|_, it| it.paths.request_id != request_id || it.cancel(&mut self.free_list));
+            .retain(|_, it| it.paths.request_id != request_id || it.cancel(&mut self.buffers));
     }
 
     fn poll(&mut self, events: &mut Vec<LinkEvent>) -> usize {
@@ -177,7 +178,7 @@ impl<P: Multicast> Fabric for MulticastFabric<P> {
             work += publisher.poll(events);
         }
         for (_, subscriber) in &mut self.subscribers {
-            work += subscriber.poll(&mut self.links, &mut self.free_list, events);
+            work += subscriber.poll(&mut self.links, &mut self.buffers, events);
         }
         work + (events.len() - events_before)
     }
@@ -210,7 +211,7 @@ impl<P: Multicast> Fabric for MulticastFabric<P> {
     }
 
     fn release(&mut self, link: LinkId, frame: Frame) {
-        self.free_list.give(frame);
+        self.buffers.give(frame.buffer);
         if let Some(LinkOwner::Subscriber(key, stream)) = self.links.get(link as usize) {
             self.subscribers[*key].release(*stream);
         }
@@ -224,7 +225,7 @@ impl<P: Multicast> Fabric for MulticastFabric<P> {
         match self.links.remove(link as usize) {
             LinkOwner::Publisher(key) => self.publishers.remove(key).close(),
             LinkOwner::Subscriber(key, stream) => {
-                if !self.subscribers[key].close(stream, &mut self.free_list) {
+                if !self.subscribers[key].close(stream, &mut self.buffers) {
                     self.subscribers.remove(key);
                 }
             }
@@ -236,8 +237,9 @@ impl<P: Multicast> Fabric for MulticastFabric<P> {
         let clock = self.clock;
         let time = clock.at(now);
         let step = time - time % TICK_INTERVAL + TICK_INTERVAL;
+        let trim_at = self.buffers.tick(now);
         let due = self.each_paths().map(|(_, it)| it.tick(clock, now, time));
-        clock.earliest(due.min().map_or(NEVER, |due| due.min(step)), None)
+        clock.earliest(due.min().map_or(NEVER, |due| due.min(step)), trim_at)
     }
 
     fn arm(&mut self, descriptors: &mut Vec<RawFd>) {

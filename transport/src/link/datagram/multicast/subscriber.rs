@@ -17,8 +17,9 @@ use verbus_proto::wire::SessionInfo;
 use super::fabric::LinkOwner;
 use super::paths::{PATHS_MAX, Paths};
 use crate::error::{Error, ErrorKind};
+use crate::link::buffers::Buffers;
 use crate::link::datagram::deadlines::Deadlines;
-use crate::link::datagram::support::{Clock, FreeList, count};
+use crate::link::datagram::support::{Clock, count};
 use crate::link::datagram::{Multicast, PeerHandle};
 use crate::link::{Frame, LINK_EVENTS_MAX, LinkEvent, LinkId, NewLink};
 use crate::stats::Row;
@@ -106,7 +107,7 @@ impl<P: Multicast> GroupSubscriber<P> {
     pub fn poll(
         &mut self,
         links: &mut Slab<LinkOwner>,
-        free_list: &mut FreeList,
+        buffers: &mut Buffers,
         events: &mut Vec<LinkEvent>,
     ) -> usize {
         self.paths.take_events(events);
@@ -118,7 +119,7 @@ impl<P: Multicast> GroupSubscriber<P> {
                     self.take_packet(
                         *now.get_or_insert_with(|| self.clock.now()),
                         (path, index),
-                        free_list,
+                        buffers,
                         events,
                     );
                 }
@@ -130,7 +131,7 @@ impl<P: Multicast> GroupSubscriber<P> {
             let now = now.unwrap_or_else(|| self.clock.now());
             self.deadlines.collect(now);
             while let Some(key) = self.deadlines.pop() {
-                self.serve(key, now, links, free_list, events);
+                self.serve(key, now, links, buffers, events);
             }
             if now >= self.join_policy.due() {
                 let lost = self
@@ -149,7 +150,7 @@ impl<P: Multicast> GroupSubscriber<P> {
         &mut self,
         now: Nanos,
         (path, index): (usize, usize),
-        free_list: &mut FreeList,
+        buffers: &mut Buffers,
         events: &mut Vec<LinkEvent>,
     ) {
         let packet = match self.paths.each[path].packet(index) {
@@ -170,7 +171,7 @@ impl<P: Multicast> GroupSubscriber<P> {
                         return;
                     };
                     if (self.follow(now, (path, index), &header, heartbeat, events)).is_some() {
-                        return self.take_packet(now, (path, index), free_list, events);
+                        return self.take_packet(now, (path, index), buffers, events);
                     }
                     let lost = self.join_policy.defer(now, header.stream, &heartbeat);
                     return self.report_lost(lost, events);
@@ -186,7 +187,7 @@ impl<P: Multicast> GroupSubscriber<P> {
         let followed = &mut self.followed[self.latest];
         followed.receiver.set_room(room);
         followed.receiver.receive(now, &packet, |frame| {
-            let frame = free_list.store(frame)?;
+            let frame = buffers.store(frame)?;
             (followed.held, self.held) = (followed.held + 1, self.held + 1);
             Some(frame)
         });
@@ -327,7 +328,7 @@ impl<P: Multicast> GroupSubscriber<P> {
         key: usize,
         now: Nanos,
         links: &mut Slab<LinkOwner>,
-        free_list: &mut FreeList,
+        buffers: &mut Buffers,
         events: &mut Vec<LinkEvent>,
     ) {
         let followed = &mut self.followed[key];
@@ -335,15 +336,15 @@ impl<P: Multicast> GroupSubscriber<P> {
             followed.receiver.give_up();
         }
         // Frames first, so that a report acknowledges them. The timers may then end the stream.
-        self.hand_over(key, links, free_list, events);
+        self.hand_over(key, links, buffers, events);
         self.transmit(key, now);
-        let is_all = self.hand_over(key, links, free_list, events);
+        let is_all = self.hand_over(key, links, buffers, events);
         let followed = &mut self.followed[key];
         let due = if is_all { followed.receiver.due() } else { 0 };
         self.deadlines.set(key, due);
         self.paths.is_due |= due <= now;
         if followed.leave_reason.is_some() && followed.link.is_none() {
-            self.close(key, free_list);
+            self.close(key, buffers);
         }
     }
 
@@ -364,7 +365,7 @@ impl<P: Multicast> GroupSubscriber<P> {
         &mut self,
         key: usize,
         links: &mut Slab<LinkOwner>,
-        free_list: &mut FreeList,
+        buffers: &mut Buffers,
         events: &mut Vec<LinkEvent>,
     ) -> bool {
         while events.len() < LINK_EVENTS_MAX - 1 {
@@ -378,7 +379,7 @@ impl<P: Multicast> GroupSubscriber<P> {
                 (Some(ReceiverEvent::Frame(frame)), Some(link)) => {
                     events.push(LinkEvent::Frame(link, frame))
                 }
-                (Some(step), _) => self.take_step(key, step, links, free_list, events),
+                (Some(step), _) => self.take_step(key, step, links, buffers, events),
             }
         }
         false
@@ -390,7 +391,7 @@ impl<P: Multicast> GroupSubscriber<P> {
         key: usize,
         step: ReceiverEvent<Frame>,
         links: &mut Slab<LinkOwner>,
-        free_list: &mut FreeList,
+        buffers: &mut Buffers,
         events: &mut Vec<LinkEvent>,
     ) {
         let (followed, liveness) = (&mut self.followed[key], self.paths.options.liveness);
@@ -407,7 +408,7 @@ impl<P: Multicast> GroupSubscriber<P> {
                 events.extend(new_link.map(|new| LinkEvent::Heard(link, heard(new))));
             }
             ReceiverEvent::Stale(frame) => {
-                free_list.give(frame);
+                buffers.give(frame.buffer);
                 (followed.held, self.held) = (followed.held - 1, self.held - 1);
             }
             ReceiverEvent::Frame(_) => unreachable!("a start comes first"),
@@ -450,7 +451,7 @@ impl<P: Multicast> GroupSubscriber<P> {
     }
 
     /// Stops following a stream. Returns whether the subscriber is still needed.
-    pub fn close(&mut self, key: usize, free_list: &mut FreeList) -> bool {
+    pub fn close(&mut self, key: usize, buffers: &mut Buffers) -> bool {
         let (mut followed, now) = (self.followed.remove(key), self.clock.now());
         self.by_stream.remove(&followed.info.id);
         self.deadlines.set(key, NEVER);
@@ -473,19 +474,19 @@ impl<P: Multicast> GroupSubscriber<P> {
         followed
             .receiver
             .into_held()
-            .for_each(|frame| free_list.give(frame));
+            .for_each(|frame| buffers.give(frame.buffer));
         !self.is_cancelled || !self.followed.is_empty()
     }
 
     /// Takes on no more streams. Returns whether the subscriber is still needed.
-    pub fn cancel(&mut self, free_list: &mut FreeList) -> bool {
+    pub fn cancel(&mut self, buffers: &mut Buffers) -> bool {
         self.is_cancelled = true;
         while let Some((key, _)) = self
             .followed
             .iter()
             .find(|(_, followed)| followed.link.is_none())
         {
-            self.close(key, free_list);
+            self.close(key, buffers);
         }
         !self.followed.is_empty()
     }

@@ -224,6 +224,21 @@ struct GsoPacket {
     to: Option<SocketAddr>,
 }
 
+/// What one socket can send.
+#[derive(Clone, Copy)]
+pub struct SendLimits {
+    mtu: usize,
+    uses_gso: bool,
+}
+
+impl SendLimits {
+    pub fn of(socket: &Socket, mtu: usize) -> Self {
+        // A kernel before Linux 4.18 would ignore the segment size, and send one long datagram.
+        let uses_gso = set_option(socket, libc::UDP_SEGMENT, 0);
+        Self { mtu, uses_gso }
+    }
+}
+
 /// Datagrams that wait for one socket.
 pub struct SendBatch {
     slots: Slots<u16>,
@@ -231,21 +246,28 @@ pub struct SendBatch {
     /// How many of them have gone.
     sent: usize,
     packets: usize,
-    mtu: usize,
-    uses_gso: bool,
+    /// An empty batch can be given another socket's, if that [`fits`](Self::fits).
+    pub limits: SendLimits,
 }
 
 impl SendBatch {
     pub fn new(socket: &Socket, mtu: usize) -> Self {
+        Self::with(SendLimits::of(socket, mtu))
+    }
+
+    pub fn with(limits: SendLimits) -> Self {
         Self {
-            slots: Slots::new(BATCH_MAX, BATCH_MAX * mtu),
+            slots: Slots::new(BATCH_MAX, BATCH_MAX * limits.mtu),
             gso_packets: Vec::with_capacity(BATCH_MAX),
             sent: 0,
             packets: 0,
-            mtu,
-            // A kernel before Linux 4.18 would ignore the segment size, and send one long datagram.
-            uses_gso: set_option(socket, libc::UDP_SEGMENT, 0),
+            limits,
         }
+    }
+
+    #[inline]
+    pub fn fits(&self, limits: SendLimits) -> bool {
+        self.slots.bytes.len() >= BATCH_MAX * limits.mtu
     }
 
     #[inline]
@@ -262,7 +284,7 @@ impl SendBatch {
     /// Copies a packet in, if there is room. One over the MTU is dropped, as a wire would drop it.
     #[inline]
     pub fn push(&mut self, to: Option<SocketAddr>, packet: &[u8]) -> bool {
-        if self.is_full() || packet.len() > self.mtu {
+        if self.is_full() || packet.len() > self.limits.mtu {
             return !self.is_full();
         }
         let start = self.gso_packets.last().map_or(0, |last| last.bytes.end);
@@ -272,7 +294,7 @@ impl SendBatch {
         match self.gso_packets.last_mut() {
             // Short packets go apart, since those that are sent thrice must not be lost as one.
             Some(last)
-                if self.uses_gso
+                if self.limits.uses_gso
                     && last.to == to
                     && last.segment_size >= packet.len().max(MTU_MIN / 2)
                     && last.bytes.len().is_multiple_of(last.segment_size)
@@ -352,7 +374,7 @@ impl SendBatch {
     /// Sends every packet apart from now on, those that wait included.
     #[cold]
     fn disable_gso(&mut self) {
-        self.uses_gso = false;
+        self.limits.uses_gso = false;
         for GsoPacket {
             bytes,
             segment_size,

@@ -15,7 +15,7 @@ use slab::Slab;
 use socket2::Socket;
 use verbus_proto::retransmit::PeerAddress;
 
-use super::batches::{ReceiveBatch, SendBatch, enable_gro};
+use super::batches::{ReceiveBatch, SendBatch, SendLimits, enable_gro};
 use super::listener::{ConnectRequest, Recipient, listen};
 use super::query::{Found, Query};
 use super::socket::{FLUSH_AGAIN, REST, datagram_len_max, depth, open, peer_address};
@@ -32,11 +32,15 @@ use crate::runtime::mailbox::Mailbox;
 /// Requests to connect that may wait for the polling thread.
 const REQUESTS_MAX: usize = 1024;
 
+/// The empty batches that are kept: one that all peers use in turn, and one for when the kernel has
+/// had no room for that.
+const SPARE_BATCHES_MAX: usize = 2;
+
 struct Peer {
     socket: Socket,
     remote: SocketAddr,
-    /// Made with the route. Until then the socket belongs to a query.
-    outgoing: Option<SendBatch>,
+    /// Known with the route. Until then the socket belongs to a query.
+    limits: Option<SendLimits>,
     /// If it brings no messages, when it is next worth reading.
     rests_until: Option<Instant>,
 }
@@ -54,8 +58,9 @@ pub struct UdpUnicastPort {
     sockets: SocketSet,
     incoming: ReceiveBatch,
     origin: Origin,
-    /// The peers that have packets queued.
-    unflushed: Vec<usize>,
+    /// The peers that have packets queued, with those packets.
+    unflushed: Vec<(usize, SendBatch)>,
+    spare: Vec<SendBatch>,
     /// By the peer whose socket they use.
     queries: HashMap<usize, Query>,
     /// No query is to be repeated before this.
@@ -75,7 +80,8 @@ impl UdpUnicastPort {
                 .map_err(|cause| Error::io("make an epoll instance", cause))?,
             incoming: ReceiveBatch::new(),
             origin: Origin::Nowhere,
-            unflushed: Vec::new(),
+            unflushed: Vec::with_capacity(SPARE_BATCHES_MAX),
+            spare: Vec::with_capacity(SPARE_BATCHES_MAX),
             queries: HashMap::new(),
             queries_due: None,
             events: VecDeque::new(),
@@ -92,17 +98,16 @@ impl UdpUnicastPort {
         let key = self.peers.insert(Peer {
             socket,
             remote,
-            outgoing: None,
+            limits: None,
             rests_until: None,
         });
-        self.unflushed.reserve(self.peers.len());
         let inserted = self.sockets.insert(key, |key| &self.peers[key].socket);
         inserted.inspect_err(|_| self.remove(key)).map(|()| key)
     }
 
     fn remove(&mut self, key: usize) {
         self.sockets.remove(key, &self.peers.remove(key).socket);
-        self.unflushed.retain(|unflushed| *unflushed != key);
+        self.unflushed.retain(|(other, _)| *other != key);
         self.queries.remove(&key);
     }
 
@@ -174,23 +179,39 @@ impl UdpUnicastPort {
         self.queries_due = self.queries.values().map(|query| query.due).min();
     }
 
-    /// Sends what a peer has queued, and returns whether the kernel had room for it all.
+    /// Sends the batch at `place` among the unflushed, which it leaves if the kernel has room for all.
     #[inline]
-    fn flush_peer(&mut self, key: usize) -> bool {
-        loop {
-            let Peer {
-                socket,
-                outgoing: Some(outgoing),
-                ..
-            } = &mut self.peers[key]
-            else {
-                return true;
-            };
-            match outgoing.send(socket) {
-                Ok(()) => return outgoing.is_empty(),
-                Err(cause) => self.take_failure(key, cause),
+    fn flush_batch(&mut self, place: usize) {
+        let key = self.unflushed[place].0;
+        while let Err(cause) = self.unflushed[place].1.send(&self.peers[key].socket) {
+            self.take_failure(key, cause);
+        }
+        if self.unflushed[place].1.is_empty() {
+            let (_, batch) = self.unflushed.swap_remove(place);
+            self.peers[key].limits = Some(batch.limits);
+            if self.spare.len() < SPARE_BATCHES_MAX {
+                self.spare.push(batch);
             }
         }
+    }
+
+    #[inline]
+    fn place_of(&self, key: usize) -> Option<usize> {
+        self.unflushed.iter().rposition(|(other, _)| *other == key)
+    }
+
+    /// Starts a batch for a peer, and returns its place. The last peer's is sent first, since each
+    /// socket takes a system call of its own anyway.
+    #[inline]
+    fn start_batch(&mut self, key: usize, limits: SendLimits) -> usize {
+        if let Some(last) = self.unflushed.len().checked_sub(1) {
+            self.flush_batch(last);
+        }
+        let spare = self.spare.pop().filter(|batch| batch.fits(limits));
+        let mut batch = spare.unwrap_or_else(|| SendBatch::with(limits));
+        batch.limits = limits;
+        self.unflushed.push((key, batch));
+        self.unflushed.len() - 1
     }
 
     /// Fetches a batch from some socket, and returns whose it is and its size.
@@ -222,7 +243,7 @@ impl Peer {
             SocketAddr::V6(_) => sockopt::ipv6_mtu(&self.socket)?,
         };
         let mtu = datagram_len_max(path_mtu as usize, self.remote);
-        self.outgoing = Some(SendBatch::new(&self.socket, mtu));
+        self.limits = Some(SendLimits::of(&self.socket, mtu));
         let name =
             |end: SocketAddr| SocketAddr::new(end.ip().to_canonical(), end.port()).to_string();
         Ok(DatagramRoute {
@@ -249,28 +270,22 @@ impl Datagram for UdpUnicastPort {
     #[inline]
     fn send(&mut self, to: PeerHandle, packet: &[u8]) -> bool {
         let key = to.0 as usize;
-        let Some(outgoing) = &mut self.peers[key].outgoing else {
+        if let Some(place) = self.place_of(key)
+            && self.unflushed[place].1.is_full()
+        {
+            self.flush_batch(place);
+        }
+        let Some(limits) = self.peers[key].limits else {
             return true;
         };
-        if outgoing.is_full() {
-            self.flush();
-            let outgoing = self.peers[key].outgoing.as_ref();
-            return outgoing.is_some_and(|it| !it.is_full()) && self.send(to, packet);
-        }
-        let was_empty = outgoing.is_empty();
-        outgoing.push(None, packet);
-        if was_empty && !outgoing.is_empty() {
-            self.unflushed.push(key);
-        }
-        true
+        let place = (self.place_of(key)).unwrap_or_else(|| self.start_batch(key, limits));
+        self.unflushed[place].1.push(None, packet)
     }
 
     #[inline]
     fn flush(&mut self) {
         for place in (0..self.unflushed.len()).rev() {
-            if self.flush_peer(self.unflushed[place]) {
-                self.unflushed.swap_remove(place);
-            }
+            self.flush_batch(place);
         }
     }
 
@@ -279,7 +294,7 @@ impl Datagram for UdpUnicastPort {
         if self.incoming.has_unread()
             && let Origin::Peer(key, _) = self.origin
         {
-            match self.peers.get(key).filter(|peer| peer.outgoing.is_some()) {
+            match self.peers.get(key).filter(|peer| peer.limits.is_some()) {
                 Some(peer) => return self.incoming.receive(&peer.socket),
                 None => self.incoming.discard_unread(),
             }
@@ -300,7 +315,7 @@ impl Datagram for UdpUnicastPort {
         self.origin = Origin::Peer(key, self.peers[key].remote);
         if let Some(cause) = self.incoming.failure.take() {
             self.take_failure(key, cause);
-        } else if self.peers[key].outgoing.is_none() {
+        } else if self.peers[key].limits.is_none() {
             self.take_answers(key, count);
         } else {
             return count;
@@ -346,7 +361,9 @@ impl Datagram for UdpUnicastPort {
     }
 
     fn forget(&mut self, peer: PeerHandle) {
-        self.flush_peer(peer.0 as usize);
+        if let Some(place) = self.place_of(peer.0 as usize) {
+            self.flush_batch(place);
+        }
         self.remove(peer.0 as usize);
         // Its number may be used again.
         (self.events)

@@ -19,10 +19,11 @@ use crate::link::{LinkEvent, LinkId, LinkRequestId, ServiceId};
 use crate::stats::Counter;
 use crate::util::nanos;
 
-/// Frames that a peer may have on their way here or unread.
-const WINDOW: u64 = 64;
-/// On sockets round trips are longer, and the window is as many frames as fill this.
-const SOCKET_WINDOW_LEN: usize = 1 << 20;
+/// On a thread with more links than this, new ones send keep-alives less often, so that the total
+/// stays small. A subscriber must notice a restart in time for the stream's start, so streams wait
+/// until there are far more.
+const LINKS_AT_FULL_RATE: usize = 32;
+const STREAMS_AT_FULL_RATE: usize = 1024;
 /// The most links of one thread.
 const LINKS_MAX: usize = 1 << 16;
 /// The least time between answers to stray packets, each of which costs a route, and to any one.
@@ -113,16 +114,21 @@ impl<P: Unicast> UnicastFabric<P> {
                 format!("one thread has {LINKS_MAX} links already; spread them over lanes");
             return Err(Error::new(ErrorKind::Exhausted, message));
         }
-        let window: u64 = match P::IS_ON_SOCKETS {
-            true => (SOCKET_WINDOW_LEN / mtu.next_power_of_two().max(2048)) as u64,
-            false => WINDOW,
-        };
+        let window = match P::IS_ON_SOCKETS {
+            true => Self::WINDOW_MAX.min(Self::WINDOW_LEN_MAX / mtu.next_power_of_two()),
+            false => Self::WINDOW_MAX,
+        } as u64;
         // A port with few receives gives each peer less of them.
         let window = window.min(1 << (route.depth / 2).max(1).ilog2());
         // For the retransmit buffer. What else a link needs fits in the headroom.
-        verbus_proto::memory::check((window as usize * mtu).next_power_of_two())?;
+        verbus_proto::memory::check(Self::WINDOW_LEN_MAX)?;
+        let at_full_rate = match service_id {
+            ServiceId::Stream => STREAMS_AT_FULL_RATE,
+            _ => LINKS_AT_FULL_RATE,
+        };
         Ok(Offer {
             key,
+            doublings: (2 * (self.links.len() / at_full_rate) + 1).ilog2() as u16,
             service_id: service_id.to_bits(),
             channel: self.links.insert(None) as u32,
             first: FIRST_PACKET,

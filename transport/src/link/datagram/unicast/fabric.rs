@@ -6,21 +6,25 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use slab::Slab;
+use verbus_proto::memory::OutOfMemory;
 use verbus_proto::retransmit::packet::{HEADER_LEN, Offer, Packet};
 use verbus_proto::retransmit::{CloseReason, Connection, PeerAddress};
 use verbus_proto::time::{MILLISECOND, NEVER, Nanos};
 
 use super::accept::{StrayPackets, UnicastListen};
 use super::dial::{DialTarget, Dials};
+use super::windows::{Pages, WindowPool};
 use crate::config::{Address, Options, Wait};
 use crate::error::{Error, ErrorKind, Result};
+use crate::link::buffers::Buffers;
 use crate::link::coalescing::{Coalescer, LinkBurst};
 use crate::link::datagram::deadlines::Deadlines;
-use crate::link::datagram::support::{Clock, FreeList, count};
+use crate::link::datagram::support::{Clock, count};
 use crate::link::datagram::{BATCH_MAX, DatagramRoute, PeerHandle, Unicast};
 use crate::link::{
     Fabric, FabricContext, Frame, LinkEvent, LinkId, LinkRequestId, NewLink, ServiceId,
 };
+use crate::runtime::clock::earlier;
 use crate::stats::{Counter, Counters, Row};
 
 /// How often a quiet link shows that it is alive. A dialler must notice a restart while the new
@@ -29,6 +33,8 @@ use crate::stats::{Counter, Counters, Row};
 const KEEP_ALIVE: Nanos = 100 * MILLISECOND;
 const KEEP_ALIVE_OF_DIALLED_SOCKET: Nanos = 350 * MILLISECOND;
 const KEEP_ALIVE_OF_ACCEPTED_SOCKET: Nanos = 3 * KEEP_ALIVE_OF_DIALLED_SOCKET;
+/// The most times that either end can have those doubled.
+const DOUBLINGS_MAX: u16 = 8;
 /// This many links do so in one wake-up. All at once would hold up messages, and overrun a peer.
 const KEEP_ALIVE_COHORT: LinkId = 32;
 const KEEP_ALIVE_COHORT_OF_SOCKETS: LinkId = 64;
@@ -39,7 +45,7 @@ const COHORT_SPACING: Nanos = 61_803_399;
 const COALESCED_LEN_MAX: usize = 40 << 10;
 
 pub(super) struct UnicastLink {
-    pub(super) connection: Connection<Frame>,
+    pub(super) connection: Connection<Frame, Pages>,
     pub(super) id: u64,
     pub(super) ours: Offer,
     pub(super) their_channel: u32,
@@ -50,9 +56,11 @@ pub(super) struct UnicastLink {
     /// Until an accepted link has brought a frame: its listen's key, and who asked for it.
     pub(super) half_open: Option<(u64, PeerAddress)>,
     pub(super) is_down: bool,
+    /// Why we have ended it, if we have.
+    shortage: Option<OutOfMemory>,
     /// Whether the caller is waiting for a claim.
     is_wanted: bool,
-    /// Whether to give it all its memory once its peer is accepted.
+    /// Whether to touch all its memory once its peer is accepted.
     wants_prefault: bool,
     burst: LinkBurst,
 }
@@ -77,7 +85,8 @@ pub struct UnicastFabric<P> {
     pub(super) dials: Dials,
     request_ids_used: u64,
     pub(super) strays: StrayPackets,
-    free_list: FreeList,
+    buffers: Buffers,
+    pub(super) windows: WindowPool,
     coalescer: Coalescer,
     pub(super) clock: Clock,
     counters: Counters,
@@ -100,7 +109,8 @@ impl<P: Unicast> UnicastFabric<P> {
             dials: Dials::default(),
             request_ids_used: 0,
             strays: StrayPackets::default(),
-            free_list: FreeList::default(),
+            buffers: Buffers::default(),
+            windows: WindowPool::default(),
             coalescer: Coalescer::new(Arc::clone(&context.wakeup)),
             clock: Clock::start(),
             counters: context.runtime.counters.clone(),
@@ -131,14 +141,15 @@ impl<P: Unicast> UnicastFabric<P> {
         events: &mut Vec<LinkEvent>,
     ) {
         let (link, row, now) = (ours.channel, self.counters.row(), self.clock.now());
-        let mut connection = Connection::new(now, id, &ours, &theirs);
+        let mut connection = Connection::idle(now, id, &ours, &theirs);
         let (keep_alive, cohort) = match (P::IS_ON_SOCKETS, self.dialled.get(&id) == Some(&link)) {
             (false, _) => (KEEP_ALIVE, KEEP_ALIVE_COHORT),
             (true, true) => (KEEP_ALIVE_OF_DIALLED_SOCKET, KEEP_ALIVE_COHORT_OF_SOCKETS),
             (true, false) => (KEEP_ALIVE_OF_ACCEPTED_SOCKET, KEEP_ALIVE_COHORT_OF_SOCKETS),
         };
         let phase = Nanos::from(link / cohort) * COHORT_SPACING;
-        connection.keep_alive_every(now, keep_alive, phase);
+        let doublings = ours.doublings.max(theirs.doublings).min(DOUBLINGS_MAX);
+        connection.keep_alive_every(now, keep_alive << doublings, phase);
         let mut burst = LinkBurst::default();
         if P::IS_ON_SOCKETS {
             connection.control_congestion();
@@ -156,6 +167,7 @@ impl<P: Unicast> UnicastFabric<P> {
             target: None,
             half_open: None,
             is_down: false,
+            shortage: None,
             is_wanted: false,
             wants_prefault: P::IS_ON_SOCKETS && options.wait == Wait::Spin,
         }));
@@ -181,8 +193,12 @@ impl<P: Unicast> UnicastFabric<P> {
             && link.id == packet.header.stream
             && packet.header.kind.is_within_connection()
         {
+            if link.connection.needs_memory_for(&packet) && link.shortage.is_none() {
+                self.lend_windows(packet.header.channel);
+                return self.take_packet(index, now, events);
+            }
             link.connection
-                .receive(now, &packet, |frame| self.free_list.store(frame));
+                .receive(now, &packet, |frame| self.buffers.store(frame));
             self.touch(packet.header.channel);
         } else {
             self.take_other(index, now, events);
@@ -200,6 +216,18 @@ impl<P: Unicast> UnicastFabric<P> {
     pub(super) fn doubt(&mut self, id: LinkId) {
         let now = self.clock.now();
         self.link(id).connection.doubt(now);
+        self.transmit(id, now);
+    }
+
+    /// Ends a link for which there is no memory. The timers report that.
+    #[cold]
+    pub(super) fn abort(&mut self, id: LinkId, cause: OutOfMemory) {
+        let link = self.links[id as usize].as_mut().expect("the link is up");
+        link.shortage = Some(cause);
+        let now = self.clock.now();
+        (link.connection).close(now, &mut |packet: &mut [u8]| {
+            self.port.send(link.peer, packet)
+        });
         self.transmit(id, now);
     }
 
@@ -274,6 +302,9 @@ impl UnicastLink {
 
     #[cold]
     fn explain(&self, ending: CloseReason) -> String {
+        if let Some(cause) = self.shortage {
+            return cause.to_string();
+        }
         let liveness = Duration::from_nanos(self.ours.liveness);
         match ending {
             CloseReason::Closed => "the peer closed the connection".into(),
@@ -340,6 +371,10 @@ impl<P: Unicast> Fabric for UnicastFabric<P> {
     }
 
     fn claim(&mut self, id: LinkId, want: usize) -> Option<&mut [u8]> {
+        let connection = &self.links[id as usize].as_ref()?.connection;
+        if !connection.has_memory() && connection.close_reason().is_none() {
+            self.lend_windows(id);
+        }
         let link = self.links[id as usize].as_mut()?;
         if P::IS_ON_SOCKETS && self.coalescer.defers(&mut link.burst, want) {
             return None;
@@ -379,7 +414,7 @@ impl<P: Unicast> Fabric for UnicastFabric<P> {
     }
 
     fn release(&mut self, link: LinkId, frame: Frame) {
-        self.free_list.give(frame);
+        self.buffers.give(frame.buffer);
         // The link may have been closed over an earlier event of the same poll.
         let Some(Some(open)) = self.links.get_mut(link as usize) else {
             return;
@@ -403,6 +438,7 @@ impl<P: Unicast> Fabric for UnicastFabric<P> {
     }
 
     fn close(&mut self, id: LinkId) {
+        self.forget_holder(id);
         let mut link = self
             .links
             .remove(id as usize)
@@ -424,14 +460,15 @@ impl<P: Unicast> Fabric for UnicastFabric<P> {
         }
         link.connection
             .into_held()
-            .for_each(|frame| self.free_list.give(frame));
+            .for_each(|frame| self.buffers.give(frame.buffer));
     }
 
     fn tick(&mut self, now: Instant) -> Option<Instant> {
         // Timers run in the next poll, after packets that may make them needless.
         let due = self.deadlines.earliest().min(self.dials_due);
         self.is_due = self.clock.at(now) >= due;
-        self.clock.earliest(due, self.port.tick(now))
+        let trim_at = earlier(self.trim_windows(now), self.buffers.tick(now));
+        (self.clock).earliest(due, earlier(trim_at, self.port.tick(now)))
     }
 
     fn arm(&mut self, descriptors: &mut Vec<RawFd>) {
@@ -439,13 +476,12 @@ impl<P: Unicast> Fabric for UnicastFabric<P> {
         self.port.arm(descriptors);
     }
 
-    fn admit(&mut self, link: LinkId, is_read: bool) {
-        let link = self.link(link);
-        if std::mem::take(&mut link.wants_prefault) {
-            link.connection.prefault();
+    fn admit(&mut self, id: LinkId, is_read: bool) {
+        if std::mem::take(&mut self.link(id).wants_prefault) {
+            self.prefault_windows(id);
         }
         if !is_read {
-            let peer = link.peer;
+            let peer = self.link(id).peer;
             self.port.expect_no_messages(peer);
         }
     }

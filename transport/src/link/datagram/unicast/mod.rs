@@ -3,5 +3,6 @@
 mod accept;
 mod dial;
 mod fabric;
+mod windows;
 
 pub use fabric::UnicastFabric;
