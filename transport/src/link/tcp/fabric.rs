@@ -1,6 +1,6 @@
 //! One thread's TCP links.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,16 +8,20 @@ use std::time::{Duration, Instant};
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 use slab::Slab;
-use verbus_mempool::{Buffer, Pool, SizeClass, Unregistered};
-use verbus_proto::stream::log::Block;
+use verbus_mempool::Buffer;
+use verbus_mempool::user::Span;
+use verbus_proto::memory::OutOfMemory;
 
+use super::key_queue::KeyQueue;
 use super::link::{FRAME_LEN_MAX, TcpLink};
+use super::receive::FRAMES_LENT_MAX;
 use super::setup::{self, ConnectTask, NewSocket, Recipient};
 use crate::config::Address;
 use crate::error::{Error, ErrorKind, Result};
+use crate::link::buffers::Buffers;
 use crate::link::coalescing::{Coalescer, LinkBurst};
 use crate::link::{
-    Fabric, FabricContext, Frame, LinkEvent, LinkId, LinkRequestId, NewLink, ServiceId,
+    Fabric, FabricContext, Frame, LINK_EVENTS_MAX, LinkEvent, LinkId, LinkRequestId, NewLink, ServiceId,
 };
 use crate::listen::ports::{ListenGuard, Listeners};
 use crate::runtime::clock::earlier;
@@ -35,21 +39,16 @@ const COALESCED_LEN_MAX: usize = FRAME_LEN_MAX * 3 / 4;
 const READY_MAX: usize = 256;
 const MAILBOX_LEN: usize = 2048;
 
-/// Buffers are added this many at a time, until there are as many as the links ever hold.
-const BUFFERS: SizeClass = SizeClass {
-    size: FRAME_LEN_MAX as u32,
-    count: 8,
-};
-
 /// The kernel does not announce acknowledgements, so a draining link is looked at this often.
 const DRAIN_PERIOD: Duration = Duration::from_millis(1);
 
 pub(crate) struct TcpFabric {
     links: Slab<TcpLink>,
-    /// Links that can be read now, each once, in turn.
-    readable: VecDeque<usize>,
-    spare: Vec<Buffer>,
-    buffers: usize,
+    /// Links that can be read now, in turn.
+    readable: KeyQueue,
+    buffers: Buffers,
+    /// What a link without a buffer is lent for a claim. It keeps it only if it commits.
+    claimed: Option<Buffer>,
     poll: Poll,
     readiness: Events,
     /// Readiness must be fetched, even with few links.
@@ -60,10 +59,14 @@ pub(crate) struct TcpFabric {
     /// The last poll read that link, and no other.
     has_skipped: bool,
     /// Links that the caller is waiting to see drained.
-    draining: Vec<usize>,
+    draining: KeyQueue,
+    /// Links that have sent since they were last seen drained. The kernel watches over the others.
+    unacknowledged: KeyQueue,
+    /// The shortest `liveness` of any link since there were none.
+    liveness_min: Duration,
     next_liveness_check: Option<Instant>,
-    /// Links that the liveness check gave up, for the next poll to report.
-    silent: Vec<usize>,
+    /// Links that have been given up, for the next poll to report.
+    failed: Vec<(usize, Error)>,
     services: HashMap<LinkRequestId, ListenGuard<Recipient>>,
     dials: HashMap<LinkRequestId, TaskHandle>,
     /// How the links of each listen and dial start out.
@@ -77,18 +80,20 @@ impl TcpFabric {
     pub fn new(context: FabricContext) -> Result<Self> {
         Ok(Self {
             links: Slab::new(),
-            readable: VecDeque::new(),
-            spare: Vec::new(),
-            buffers: 0,
+            readable: KeyQueue::default(),
+            buffers: Buffers::default(),
+            claimed: None,
             poll: Poll::new().map_err(|cause| Error::io("make an epoll instance", cause))?,
             readiness: Events::with_capacity(READY_MAX),
             must_ask: false,
             last_heard: None,
             is_heard_alone: false,
             has_skipped: false,
-            draining: Vec::new(),
+            draining: KeyQueue::default(),
+            unacknowledged: KeyQueue::default(),
+            liveness_min: Duration::MAX,
             next_liveness_check: None,
-            silent: Vec::new(),
+            failed: Vec::new(),
             services: HashMap::new(),
             dials: HashMap::new(),
             bursts: HashMap::new(),
@@ -150,13 +155,16 @@ impl TcpFabric {
             .map_or_else(|_| "(gone)".into(), |peer| peer.to_string());
         let row = self.context.runtime.counters.row();
         let burst = self.bursts.get(&request_id).cloned().unwrap_or_default();
-        (self.links).insert(TcpLink::new(stream, liveness, burst, row.clone()));
-        self.readable.reserve(self.links.len());
-        self.draining.reserve(self.links.len());
-        queue_if_readable(&mut self.readable, key, &mut self.links[key]);
-        // Not at once: the check asks the kernel about every link.
-        let check = Instant::now() + liveness / 4;
-        self.next_liveness_check = earlier(self.next_liveness_check, Some(check));
+        let mut link = TcpLink::new(stream, liveness, burst, row.clone());
+        link.incoming.is_readable = true;
+        if self.links.is_empty() || liveness < self.liveness_min {
+            (self.liveness_min, self.next_liveness_check) = (liveness, None);
+        }
+        self.links.insert(link);
+        for queue in [&mut self.readable, &mut self.draining, &mut self.unacknowledged] {
+            queue.reserve(key);
+        }
+        self.readable.push(key);
         Ok(LinkEvent::Up(
             key as LinkId,
             Box::new(NewLink {
@@ -184,13 +192,13 @@ impl TcpFabric {
             let Some(link) = self.links.get_mut(event.token().0) else {
                 continue;
             };
-            if event.is_writable() && std::mem::take(&mut link.is_blocked) {
-                link.flush();
+            if event.is_writable() && std::mem::take(&mut link.outgoing.is_blocked) {
+                link.flush(&mut self.buffers);
                 unblocked += 1;
             }
-            link.is_broken |= event.is_error() || event.is_write_closed();
-            link.is_half_closed |= event.is_read_closed();
-            link.is_readable |= event.is_readable() || link.is_half_closed || link.is_broken;
+            let incoming = &mut link.incoming;
+            incoming.has_ended |= event.is_error() || event.is_write_closed() || event.is_read_closed();
+            incoming.is_readable |= event.is_readable() || incoming.has_ended;
             queue_if_readable(&mut self.readable, event.token().0, link);
         }
         self.must_ask = count == READY_MAX;
@@ -202,39 +210,22 @@ impl TcpFabric {
     fn try_all(&mut self) -> usize {
         let mut unblocked = 0;
         for (key, link) in &mut self.links {
-            if std::mem::take(&mut link.is_blocked) {
-                link.flush();
-                unblocked += usize::from(!link.is_blocked);
+            if std::mem::take(&mut link.outgoing.is_blocked) {
+                link.flush(&mut self.buffers);
+                unblocked += usize::from(!link.outgoing.is_blocked);
             }
-            link.is_readable = true;
+            link.incoming.is_readable = true;
             queue_if_readable(&mut self.readable, key, link);
         }
         unblocked
     }
 
-    #[cold]
-    fn add_buffers(&mut self) -> Result<()> {
-        let mut pool =
-            Pool::new(&[BUFFERS], &Unregistered).map_err(|e| Error::io("map buffers", e))?;
-        self.buffers += BUFFERS.count as usize;
-        self.spare.reserve(self.buffers);
-        self.spare.extend(std::iter::from_fn(|| pool.take(0)));
-        Ok(())
-    }
-
     #[inline]
     fn receive(&mut self, key: usize, events: &mut Vec<LinkEvent>) {
-        let has_buffers = if self.spare.len() < 2 {
-            self.add_buffers()
-        } else {
-            Ok(())
-        };
-        match has_buffers.and_then(|()| self.links[key].receive(&mut self.spare)) {
-            Ok(None) => {}
-            Ok(Some(frame)) => {
-                events.push(LinkEvent::Frame(key as LinkId, frame));
-                self.is_heard_alone = self.last_heard.replace(key) == Some(key);
-            }
+        let (link, before) = (&mut self.links[key], events.len());
+        match link.receive(key as LinkId, &mut self.buffers, events) {
+            Ok(()) if events.len() == before => {}
+            Ok(()) => self.is_heard_alone = self.last_heard.replace(key) == Some(key),
             Err(cause) => self.bring_down(key, cause, events),
         }
     }
@@ -249,9 +240,9 @@ impl TcpFabric {
             && may_skip
             && self.links[key].may_receive()
         {
-            self.links[key].is_readable = true;
+            self.links[key].incoming.is_readable = true;
             self.receive(key, events);
-            queue_if_readable(&mut self.readable, key, &mut self.links[key]);
+            queue_if_readable(&mut self.readable, key, &self.links[key]);
             self.has_skipped = events.len() > before;
         }
         self.has_skipped
@@ -259,19 +250,51 @@ impl TcpFabric {
 
     #[cold]
     fn bring_down(&mut self, key: usize, cause: Error, events: &mut Vec<LinkEvent>) {
-        if !std::mem::replace(&mut self.links[key].is_down, true) {
+        if !self.links[key].is_down {
+            self.links[key].stop(&mut self.buffers);
             events.push(LinkEvent::Down(key as LinkId, Box::new(cause)));
         }
+    }
+
+    /// The space for the link's next frame, unless it is backed up.
+    #[inline]
+    fn room(&mut self, key: usize, want: usize) -> Option<&mut [u8]> {
+        let link = &mut self.links[key];
+        if link.outgoing.is_blocked {
+            self.coalescer.refused(&link.burst);
+        }
+        if !link.make_room(want, &mut self.buffers) {
+            return None;
+        }
+        link.outgoing.room().or_else(|| {
+            if self.claimed.is_none() {
+                self.claimed = self.buffers.take(FRAME_LEN_MAX);
+            }
+            if self.claimed.is_none() && self.failed.iter().all(|(other, _)| *other != key) {
+                self.failed.push((key, OutOfMemory(FRAME_LEN_MAX).into()));
+            }
+            self.claimed.as_deref_mut()
+        })
+    }
+
+    #[cold]
+    fn check_liveness(&mut self) {
+        self.unacknowledged.retain(|key| {
+            let link = self.links.get(key);
+            let link = link.filter(|link| !link.is_down && !link.is_drained());
+            if link.is_some_and(TcpLink::has_gone_silent) {
+                let cause = Error::new(ErrorKind::PeerLost, "its host stopped answering");
+                self.failed.push((key, cause));
+            }
+            link.is_some()
+        });
     }
 }
 
 #[inline]
-fn queue_if_readable(readable: &mut VecDeque<usize>, key: usize, link: &mut TcpLink) {
-    if (link.is_readable || link.peeked > 0)
-        && link.may_receive()
-        && !std::mem::replace(&mut link.is_queued, true)
-    {
-        readable.push_back(key);
+fn queue_if_readable(readable: &mut KeyQueue, key: usize, link: &TcpLink) {
+    if link.must_receive() {
+        readable.push(key);
     }
 }
 
@@ -318,7 +341,7 @@ impl Fabric for TcpFabric {
         if self.must_ask
             || self.links.len() > BLIND_READ_LINKS_MAX
             || self.links.capacity() > BLIND_READ_SLOTS_MAX
-            || self.links.iter().any(|(_, l)| l.is_blocked)
+            || self.links.iter().any(|(_, l)| l.outgoing.is_blocked)
         {
             if self.receive_first(events) {
                 return events.len();
@@ -326,20 +349,21 @@ impl Fabric for TcpFabric {
             unblocked = self.ask();
         } else {
             for (key, link) in &mut self.links {
-                link.is_readable = true;
+                link.incoming.is_readable = true;
                 queue_if_readable(&mut self.readable, key, link);
             }
         }
         for _ in 0..self.readable.len().min(READY_MAX) {
-            let key = self.readable.pop_front().expect("just counted");
-            self.links[key].is_queued = false;
-            if self.links[key].may_receive() {
-                self.receive(key, events);
+            if events.len() + FRAMES_LENT_MAX as usize >= LINK_EVENTS_MAX {
+                break;
             }
-            queue_if_readable(&mut self.readable, key, &mut self.links[key]);
+            let key = self.readable.pop().expect("just counted");
+            if self.links.get(key).is_some_and(TcpLink::may_receive) {
+                self.receive(key, events);
+                queue_if_readable(&mut self.readable, key, &self.links[key]);
+            }
         }
-        while let Some(key) = self.silent.pop() {
-            let cause = Error::new(ErrorKind::PeerLost, "its host stopped answering");
+        while let Some((key, cause)) = self.failed.pop() {
             self.bring_down(key, cause, events);
         }
         // A link that is still readable gets no new event, so nobody may sleep on it.
@@ -347,30 +371,35 @@ impl Fabric for TcpFabric {
     }
 
     fn claim(&mut self, link: LinkId, want: usize) -> Option<&mut [u8]> {
-        let link = &mut self.links[link as usize];
-        if self.coalescer.defers(&mut link.burst, want) {
+        let key = link as usize;
+        if self.coalescer.defers(&mut self.links[key].burst, want) {
             return None;
         }
-        if link.is_blocked {
-            self.coalescer.refused(&link.burst);
-        }
-        link.claim(want)
+        self.room(key, want)
     }
 
-    fn can_lend(&mut self, _: LinkId, block: &Block) -> bool {
-        block
-            .frame()
-            .is_some_and(|frame| frame.len() >= COALESCED_LEN_MAX)
+    fn can_offer(&mut self, _: LinkId, body: &Span) -> bool {
+        body.len() >= COALESCED_LEN_MAX
     }
 
-    fn lend(&mut self, link: LinkId, block: &Arc<Block>) -> bool {
-        let link = &mut self.links[link as usize];
+    fn offer(&mut self, link: LinkId, record: &[u8], body: &Span) -> bool {
+        let key = link as usize;
         // It is too long to wait, and ends the wait of what is queued before it.
-        self.coalescer.defers(&mut link.burst, usize::MAX);
-        if link.is_blocked {
-            self.coalescer.refused(&link.burst);
+        (self.coalescer).defers(&mut self.links[key].burst, usize::MAX);
+        let Some(room) = self.room(key, record.len()) else {
+            return false;
+        };
+        room[..record.len()].copy_from_slice(record);
+        self.commit(link, record.len());
+        self.links[key].commit_body(body);
+        true
+    }
+
+    fn take_offer(&mut self, key: LinkId, into: Option<Span>) {
+        if let Some(link) = self.links.get_mut(key as usize) {
+            link.incoming.take_offer(into);
+            queue_if_readable(&mut self.readable, key as usize, link);
         }
-        link.lend(block)
     }
 
     fn is_coalescing(&self, link: LinkId) -> bool {
@@ -379,15 +408,16 @@ impl Fabric for TcpFabric {
     }
 
     fn commit(&mut self, link: LinkId, len: usize) {
-        self.links[link as usize].commit(len);
+        self.links[link as usize].commit(len, &mut self.claimed);
+        self.unacknowledged.push(link as usize);
     }
 
     fn flush(&mut self, link: LinkId) {
         let link = &mut self.links[link as usize];
         let start = self.coalescer.start(&link.burst);
-        link.flush();
+        link.flush(&mut self.buffers);
         self.coalescer.flushed(&mut link.burst, start);
-        if link.is_blocked {
+        if link.outgoing.is_blocked {
             self.coalescer.left_queued();
         }
     }
@@ -397,17 +427,16 @@ impl Fabric for TcpFabric {
     }
 
     fn release(&mut self, key: LinkId, frame: Frame) {
-        self.spare.push(frame.buffer);
+        self.buffers.give(frame.buffer);
         if let Some(link) = self.links.get_mut(key as usize) {
-            link.frames_lent -= 1;
+            link.incoming.frames_lent -= 1;
             queue_if_readable(&mut self.readable, key as usize, link);
         }
     }
 
     fn is_drained(&mut self, key: LinkId) -> bool {
-        let link = &mut self.links[key as usize];
-        let is_drained = link.is_drained();
-        if !is_drained && !std::mem::replace(&mut link.is_draining, true) {
+        let is_drained = self.links[key as usize].is_drained();
+        if !is_drained {
             self.draining.push(key as usize);
         }
         is_drained
@@ -423,48 +452,30 @@ impl Fabric for TcpFabric {
             .poll
             .registry()
             .deregister(&mut SourceFd(&link.stream.as_raw_fd()));
-        self.spare.extend(link.partial.map(|(buffer, _)| buffer));
-        let is_other = |other: &usize| *other != key as usize;
-        if link.is_queued {
-            self.readable.retain(is_other);
-        }
-        if link.is_draining {
-            self.draining.retain(is_other);
-        }
-        self.silent.retain(is_other);
+        link.stop(&mut self.buffers);
+        self.failed.retain(|(other, _)| *other != key as usize);
     }
 
     fn tick(&mut self, now: Instant) -> Option<Instant> {
-        if self.next_liveness_check.is_some_and(|due| due <= now) {
-            let silent = self
-                .links
-                .iter()
-                .filter(|(_, link)| !link.is_down && link.has_gone_silent());
-            self.silent.extend(silent.map(|(key, _)| key));
-            self.next_liveness_check = self
-                .links
-                .iter()
-                .map(|(_, link)| now + link.liveness / 4)
-                .min();
+        if self.next_liveness_check.take_if(|due| *due <= now).is_some() {
+            self.check_liveness();
         }
-        if !self.silent.is_empty() {
+        if self.next_liveness_check.is_none() && !self.unacknowledged.is_empty() {
+            self.next_liveness_check = Some(now + self.liveness_min / 4);
+        }
+        if !self.failed.is_empty() {
             return Some(now);
         }
-        earlier(
-            self.next_liveness_check,
-            (!self.draining.is_empty()).then(|| now + DRAIN_PERIOD),
-        )
+        let drain_check = (!self.draining.is_empty()).then(|| now + DRAIN_PERIOD);
+        earlier(earlier(self.next_liveness_check, drain_check), self.buffers.tick(now))
     }
 
     fn arm(&mut self, descriptors: &mut Vec<RawFd>) {
         descriptors.push(self.poll.as_raw_fd());
         self.coalescer.end();
         let draining_before = self.draining.len();
-        self.draining.retain(|key| {
-            let link = &mut self.links[*key];
-            link.is_draining = !link.is_down && !link.is_drained();
-            link.is_draining
-        });
+        let is_draining = |link: &TcpLink| !link.is_down && !link.is_drained();
+        (self.draining).retain(|key| self.links.get(key).is_some_and(is_draining));
         if self.draining.len() < draining_before {
             // One has just finished, so the caller must look again rather than sleep.
             self.context.wakeup.wake();

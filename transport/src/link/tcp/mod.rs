@@ -2,11 +2,13 @@
 //!
 //! A connection opens with a preamble that names the service id, and then carries the same records
 //! as every other link. It needs no credits or frame headers: TCP has a window, and records say how
-//! long they are.
+//! long they are. An offer's body follows its record, so the stream waits until the offer is answered.
 
 mod fabric;
-mod lent;
+mod key_queue;
 mod link;
+mod receive;
+mod send;
 mod setup;
 
 pub(crate) use fabric::TcpFabric;
