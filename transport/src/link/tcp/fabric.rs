@@ -21,7 +21,8 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::link::buffers::Buffers;
 use crate::link::coalescing::{Coalescer, LinkBurst};
 use crate::link::{
-    Fabric, FabricContext, Frame, LINK_EVENTS_MAX, LinkEvent, LinkId, LinkRequestId, NewLink, ServiceId,
+    Fabric, FabricContext, Frame, LINK_EVENTS_MAX, LinkEvent, LinkId, LinkRequestId, NewLink,
+    ServiceId,
 };
 use crate::listen::ports::{ListenGuard, Listeners};
 use crate::runtime::clock::earlier;
@@ -161,7 +162,11 @@ impl TcpFabric {
             (self.liveness_min, self.next_liveness_check) = (liveness, None);
         }
         self.links.insert(link);
-        for queue in [&mut self.readable, &mut self.draining, &mut self.unacknowledged] {
+        for queue in [
+            &mut self.readable,
+            &mut self.draining,
+            &mut self.unacknowledged,
+        ] {
             queue.reserve(key);
         }
         self.readable.push(key);
@@ -197,7 +202,8 @@ impl TcpFabric {
                 unblocked += 1;
             }
             let incoming = &mut link.incoming;
-            incoming.has_ended |= event.is_error() || event.is_write_closed() || event.is_read_closed();
+            incoming.has_ended |=
+                event.is_error() || event.is_write_closed() || event.is_read_closed();
             incoming.is_readable |= event.is_readable() || incoming.has_ended;
             queue_if_readable(&mut self.readable, event.token().0, link);
         }
@@ -457,7 +463,11 @@ impl Fabric for TcpFabric {
     }
 
     fn tick(&mut self, now: Instant) -> Option<Instant> {
-        if self.next_liveness_check.take_if(|due| *due <= now).is_some() {
+        if self
+            .next_liveness_check
+            .take_if(|due| *due <= now)
+            .is_some()
+        {
             self.check_liveness();
         }
         if self.next_liveness_check.is_none() && !self.unacknowledged.is_empty() {
@@ -467,7 +477,10 @@ impl Fabric for TcpFabric {
             return Some(now);
         }
         let drain_check = (!self.draining.is_empty()).then(|| now + DRAIN_PERIOD);
-        earlier(earlier(self.next_liveness_check, drain_check), self.buffers.tick(now))
+        earlier(
+            earlier(self.next_liveness_check, drain_check),
+            self.buffers.tick(now),
+        )
     }
 
     fn arm(&mut self, descriptors: &mut Vec<RawFd>) {

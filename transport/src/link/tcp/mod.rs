@@ -10,5 +10,7 @@ mod link;
 mod receive;
 mod send;
 mod setup;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use fabric::TcpFabric;

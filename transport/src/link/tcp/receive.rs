@@ -218,7 +218,12 @@ impl TcpLink {
                 }
                 (buffer, range.len())
             }
-            None => (buffers.take(FRAME_LEN_MAX).ok_or(OutOfMemory(FRAME_LEN_MAX))?, 0),
+            None => (
+                buffers
+                    .take(FRAME_LEN_MAX)
+                    .ok_or(OutOfMemory(FRAME_LEN_MAX))?,
+                0,
+            ),
         };
         let end = match header_of(&buffer[..len]).map(|header| footprint(header.body_len())) {
             Some(end @ LONG_RECORD_LEN..FRAME_LEN_MAX) => end,
@@ -241,7 +246,8 @@ impl TcpLink {
         let received = incoming.note_read(outcome, end - len)?;
         if received > 0 {
             incoming.peeked = if incoming.peeks { received } else { 0 };
-            incoming.peeks = !std::mem::take(&mut incoming.has_answered) && received < SMALL_READ_LEN;
+            incoming.peeks =
+                !std::mem::take(&mut incoming.has_answered) && received < SMALL_READ_LEN;
             incoming.follows_body = false;
         }
         Ok(received > 0)
@@ -319,7 +325,10 @@ fn first_frame(bytes: &[u8]) -> Result<(usize, Option<usize>), Malformed> {
         Ok(offer) if offer.kind == Kind::BULK => {
             let body_len = usize::try_from(record::split_number(offer.body)?.0).ok();
             let padded = body_len.and_then(|len| len.checked_next_multiple_of(8));
-            Ok((len, Some(padded.ok_or(Malformed("an offer that is too long"))?)))
+            Ok((
+                len,
+                Some(padded.ok_or(Malformed("an offer that is too long"))?),
+            ))
         }
         Ok(_) => Ok((len, None)),
         Err(_) => Ok((0, None)),

@@ -42,7 +42,10 @@ impl Outgoing {
 
     /// Gives up what is unsent. The link then stays blocked, and does not count as drained.
     pub fn abandon(&mut self, buffers: &mut Buffers) {
-        self.buffer.take().into_iter().for_each(|it| buffers.give(it));
+        self.buffer
+            .take()
+            .into_iter()
+            .for_each(|it| buffers.give(it));
         (self.body, self.is_blocked) = (None, true);
     }
 }
