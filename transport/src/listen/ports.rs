@@ -162,3 +162,16 @@ impl<T> Drop for ListenGuard<T> {
         }
     }
 }
+
+/// Words a socket's failure to connect. TCP and UDP each have their own code for a lack of ports.
+pub(crate) fn dial_error(cause: std::io::Error) -> Error {
+    if !matches!(
+        cause.raw_os_error(),
+        Some(libc::EADDRNOTAVAIL | libc::EAGAIN)
+    ) {
+        return Error::io("connect", cause);
+    }
+    let message = "cannot connect: this host has no free port, or no address, to dial from; \
+                   widen `sysctl net.ipv4.ip_local_port_range`, or check its addresses";
+    Error::new(ErrorKind::Exhausted, message)
+}

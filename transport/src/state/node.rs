@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 use std::ops::Deref;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use crossbeam::queue::ArrayQueue;
 use slab::Slab;
 use verbus_proto::wire::handshake::{Answer, Hello, Purpose};
 use verbus_proto::wire::key::Key;
 
+use super::event_queue::EventQueue;
 use crate::config::{Address, PEERS_MAX, Scheme, keys};
 use crate::error::{self, Error, ErrorKind};
 use crate::events::{Event, Peer, Role};
@@ -18,8 +18,6 @@ use crate::runtime::notifier::{Notifier, NotifierQueue};
 use crate::runtime::wakeup::Wakeup;
 use crate::stats::{Counters, Label, Row, Stats};
 use crate::util::{lock, log};
-
-const EVENTS_MAX: usize = 1024;
 
 /// Decides whether a peer, which shows these bytes, may connect. `None` has it dial again.
 pub type AcceptHook = Arc<dyn Fn(&Peer, &[u8]) -> Option<Result<(), String>> + Send + Sync>;
@@ -62,8 +60,7 @@ pub(crate) struct NodeCommon {
     notifiers: Arc<NotifierQueue>,
     /// The node's own notifier and wake-up.
     on_event: (Arc<Notifier>, Arc<Wakeup>),
-    events: ArrayQueue<Event>,
-    events_discarded: AtomicU64,
+    events: EventQueue,
     has_warned_of_copying: AtomicBool,
     endpoints: Mutex<Endpoints>,
 }
@@ -91,7 +88,6 @@ impl NodeState {
         notifiers: &Arc<NotifierQueue>,
         counters: Counters,
     ) -> error::Result<Self> {
-        let (events, events_discarded) = (ArrayQueue::new(EVENTS_MAX), AtomicU64::new(0));
         let notifier = notifiers.notifier();
         let common = Arc::new(NodeCommon {
             key: keys::load(&address.options).map_err(|cause| cause.at(&address))?,
@@ -101,8 +97,7 @@ impl NodeState {
             notifiers: Arc::clone(notifiers),
             on_event: (Arc::clone(&notifier), Arc::clone(&wakeup)),
             counters,
-            events,
-            events_discarded,
+            events: EventQueue::default(),
             has_warned_of_copying: AtomicBool::new(false),
             endpoints: Mutex::default(),
         });
@@ -148,9 +143,7 @@ impl NodeState {
             Event::MirrorConflict { .. } => log!(error, address = %self.address, name, "{event}"),
             _ => log!(info, address = %self.address, name, "{event}"),
         }
-        if self.events.force_push(event).is_some() {
-            self.events_discarded.fetch_add(1, Relaxed);
-        }
+        self.events.push(event);
         self.on_event.0.notify();
         self.on_event.1.wake();
     }
@@ -169,14 +162,18 @@ impl NodeState {
         }
     }
 
+    /// Says that the statistics lack a row, if the table was full and nobody has been told.
+    pub fn warn_if_unlisted(&self, row: &Row) {
+        if let Some(cause) = row.take_shortage() {
+            self.report(Event::Warning(cause.at(&self.address)));
+        }
+    }
+
     pub fn has_events(&self) -> bool {
         !self.events.is_empty()
     }
 
     pub fn next_event(&self) -> Option<Event> {
-        if self.events_discarded.load(Relaxed) > 0 {
-            return Some(Event::Overflow(self.events_discarded.swap(0, Relaxed)));
-        }
         self.events.pop()
     }
 
@@ -208,6 +205,7 @@ impl NodeState {
             }
         }
         row.show_as_endpoint(&label);
+        self.warn_if_unlisted(&row);
         let (name, node) = (label.name.clone(), Arc::clone(self));
         let key = endpoints.all.insert((label, row.clone()));
         endpoints.by_name.insert((role, name.clone()), (key, 1));

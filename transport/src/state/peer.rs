@@ -29,6 +29,7 @@ impl PeerCounters {
         if let Some(endpoint) = node.row_of(role, name) {
             row.show_as_peer(&endpoint, peer);
         }
+        node.warn_if_unlisted(&row);
         Self(row)
     }
 }

@@ -17,10 +17,10 @@ use crate::stats::Label;
 pub(super) const MAGIC: u64 = u64::from_le_bytes(*b"verbusCT");
 
 /// Changes when a word moves or changes its meaning. A new counter in a spare word is no change.
-pub(super) const VERSION: u64 = 2;
+pub(super) const VERSION: u64 = 3;
 
-/// Rows past this many still count, but in private memory.
-pub(super) const ROWS: usize = 16_384;
+/// Rows past this many still count, but in private memory. A client or a subscriber takes two.
+pub(super) const ROWS: usize = 65_536;
 
 pub(super) type Words = [AtomicU64; 32];
 

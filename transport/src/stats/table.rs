@@ -1,6 +1,6 @@
 //! A context's table of rows, as its own process keeps it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io;
 use std::sync::atomic::{
@@ -14,6 +14,7 @@ use rustix::process::{Resource, getrlimit};
 
 use super::layout::{Layout, MAGIC, Mapped, ROWS, RowLabel, VERSION, Words, state};
 use super::{Counter, Row, snapshot};
+use crate::error::{Error, ErrorKind};
 use crate::events::Peer;
 use crate::stats::{Label, Stats};
 use crate::util::{lock, random_id};
@@ -33,6 +34,7 @@ struct Table {
 struct Books {
     returned: Vec<usize>,
     last_id: u64,
+    has_reported_shortage: bool,
     gauges: HashMap<usize, LagGauge>,
 }
 
@@ -127,7 +129,7 @@ impl Counters {
 
     /// These endpoints' counters, each followed by its peers'.
     pub(crate) fn stats_of<'a>(&self, endpoints: impl Iterator<Item = &'a Row>) -> Vec<Stats> {
-        let ids: Vec<u64> = endpoints.map(Row::id).collect();
+        let ids: HashSet<u64> = endpoints.map(Row::id).collect();
         self.read_gauges();
         let _unchanging = lock(&self.0.books);
         snapshot::read(&self.0.map, |id| ids.contains(&id))
@@ -204,6 +206,22 @@ impl Row {
         self.owner
             .row_label()
             .map_or(0, |row_label| row_label.id.load(Relaxed))
+    }
+
+    /// Why it cannot be shown, if it is the first such row to be asked.
+    pub(crate) fn take_shortage(&self) -> Option<Error> {
+        let is_first = self.owner.index().is_none()
+            && !std::mem::replace(
+                &mut lock(&self.owner.table.books).has_reported_shortage,
+                true,
+            );
+        is_first.then(|| {
+            let message = format!(
+                "the statistics have their limit of {ROWS} endpoints and peers, so further ones \
+                 work but are not listed; spread them over more processes"
+            );
+            Error::new(ErrorKind::Exhausted, message)
+        })
     }
 
     /// The peer that it is shown as.

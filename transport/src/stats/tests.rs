@@ -121,6 +121,9 @@ fn rows_that_do_not_fit_are_reported_and_still_add_to_the_totals_when_they_leave
     let server = endpoint(&counters);
     let _filling: Vec<_> = (1..ROWS).map(|_| counters.row()).collect();
     let extra = peer(&counters, &server, "extra");
+    assert!(server.take_shortage().is_none());
+    let warnings = [(); 2].map(|()| extra.take_shortage().map(|it| it.to_string()));
+    assert!(matches!(warnings, [Some(first), None] if first.contains("limit of 65536")));
     extra.add(Counter::Repairs, 7);
     assert_eq!(read_foreign(counters.file()).unwrap().rows_missing, 1);
     drop(extra);

@@ -10,6 +10,7 @@ use rustix::net::{
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use verbus::{ErrorKind, Event};
+use verbus_lab::namespaces;
 use verbus_proto::wire::record::Kind;
 
 use super::{LANE_0, STREAM, VERSION, preamble, record_of};
@@ -19,6 +20,7 @@ conformance! {
     host:
         connections_that_say_nothing_get_a_share_of_the_descriptors,
         a_listener_out_of_descriptors_says_so_and_recovers;
+    [Tcp UdpHost]: a_call_beyond_the_descriptors_or_ports_fails_at_once_and_says_which;
     [Tcp]: only_a_few_long_handshakes_are_held_at_once;
     unicast: a_client_that_never_lets_up_starves_nobody;
 }
@@ -134,7 +136,7 @@ fn a_listener_out_of_descriptors_says_so_and_recovers(fixture: &Fixture) {
         let says_why = |event: &Event| event.to_string().contains("`ulimit -n`").then_some(());
         late.node.take_event("the listener's reason", says_why);
         early.call(b"").unwrap();
-        late.call(b"").unwrap();
+        repeat_until("the listener to recover", || late.call(b"").is_ok());
     };
     let server = fixture.spawn_under(&["env", &variable], serve, "");
     let server = server.expect("serving");
@@ -143,6 +145,38 @@ fn a_listener_out_of_descriptors_says_so_and_recovers(fixture: &Fixture) {
     clients.release();
     assert_says(&server.hear(), &[&fixture.address, "cannot", "ulimit -n"]);
     clients.finish();
+}
+
+fn a_call_beyond_the_descriptors_or_ports_fails_at_once_and_says_which(fixture: &Fixture) {
+    fn call_until_refused(fixture: &Fixture) -> verbus::Error {
+        let mut callers = Vec::new();
+        let cause = (0..100).find_map(|_| {
+            callers.push(fixture.caller(""));
+            callers.last_mut()?.call(b"").err()
+        });
+        never_sent(Err::<(), _>(cause.expect("a limit")))
+    }
+    let serve: ChildMain = |fixture, _| {
+        limit_descriptors(64);
+        serve_echo(fixture, "");
+    };
+    namespaces::in_private_network(|| {
+        let _server = fixture.spawn(serve, "").expect("serving");
+        fixture.alone(|fixture, _| {
+            limit_descriptors(32);
+            let cause = call_until_refused(fixture);
+            assert_eq!(cause.kind(), ErrorKind::Exhausted);
+            assert_says(&cause, &["cannot connect", "ulimit -n"]);
+        });
+        let cause = call_until_refused(fixture);
+        assert_eq!(cause.kind(), ErrorKind::Refused);
+        assert_says(&cause, &["the listener cannot", "ulimit -n"]);
+        namespaces::sh("echo 50000 50003 > /proc/sys/net/ipv4/ip_local_port_range");
+        let other = fixture.another();
+        let (_server, cause) = (other.echo(""), call_until_refused(&other));
+        assert_eq!(cause.kind(), ErrorKind::Exhausted);
+        assert_says(&cause, &["no free port", "ip_local_port_range"]);
+    });
 }
 
 fn only_a_few_long_handshakes_are_held_at_once(fixture: &Fixture) {

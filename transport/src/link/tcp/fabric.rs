@@ -342,6 +342,9 @@ impl Fabric for TcpFabric {
         if self.mailbox.has_mail() {
             self.take_mail(events);
         }
+        while let Some((key, cause)) = self.failed.pop() {
+            self.bring_down(key, cause, events);
+        }
         self.coalescer.polled();
         let mut unblocked = 0;
         if self.must_ask
@@ -368,9 +371,6 @@ impl Fabric for TcpFabric {
                 self.receive(key, events);
                 queue_if_readable(&mut self.readable, key, &self.links[key]);
             }
-        }
-        while let Some((key, cause)) = self.failed.pop() {
-            self.bring_down(key, cause, events);
         }
         // A link that is still readable gets no new event, so nobody may sleep on it.
         events.len() + unblocked + self.readable.len()
@@ -460,6 +460,15 @@ impl Fabric for TcpFabric {
             .deregister(&mut SourceFd(&link.stream.as_raw_fd()));
         link.stop(&mut self.buffers);
         self.failed.retain(|(other, _)| *other != key as usize);
+    }
+
+    fn abort(&mut self, key: LinkId) {
+        let link = &mut self.links[key as usize];
+        link.incoming.abandon(&mut self.buffers);
+        link.outgoing.abandon(&mut self.buffers);
+        let _ = link.stream.shutdown(std::net::Shutdown::Both);
+        let cause = Error::new(ErrorKind::PeerLost, "the connection was aborted");
+        self.failed.push((key as usize, cause));
     }
 
     fn tick(&mut self, now: Instant) -> Option<Instant> {

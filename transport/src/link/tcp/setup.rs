@@ -17,7 +17,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::fork;
 use crate::link::{LinkRequestId, ServiceId};
 use crate::listen::accept_queue::{ACCEPT_PAUSE, ARRIVALS_PER_TURN, AcceptQueue, SpareDescriptor};
-use crate::listen::ports::ServiceTable;
+use crate::listen::ports::{ServiceTable, dial_error};
 use crate::runtime::clock::earlier;
 use crate::runtime::control::{ControlThread, Next, Task, TaskHandle, Turn};
 use crate::runtime::mailbox::Mailbox;
@@ -154,7 +154,7 @@ impl AcceptTask {
             match self.spare.accept(|| accept(&self.listener)) {
                 Ok(((stream, _), Some(cause))) => {
                     let cause = self.warn(cause, now);
-                    reject(&stream, &Answer::Absent(format!("the listener {cause}")));
+                    reject(&stream, &Answer::Refused(format!("the listener {cause}")));
                 }
                 Ok(((stream, peer), None)) => self.screen(stream, peer.ip(), now),
                 Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return None,
@@ -301,7 +301,7 @@ impl Task for ConnectTask {
                 ErrorKind::Unreachable,
                 "no answer; check the host and its firewall",
             )),
-            Err(cause) => Err(Error::io("connect", cause)),
+            Err(cause) => Err(dial_error(cause)),
         };
         self.stream = None;
         if self.recipient.deliver(outcome) {

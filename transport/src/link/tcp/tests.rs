@@ -72,11 +72,10 @@ fn records_and_bodies_arrive_whole_and_in_order_however_the_stream_is_cut() {
     while !(unsent.is_empty() && sent.is_empty() && landing.is_none()) {
         sender.outgoing.is_blocked = false;
         for _ in 0..rng.usize(..8) {
-            let Some((record, body)) =
-                unsent.pop_front_if(|it| sender.make_room(it.0.len(), &mut buffers))
-            else {
+            if !(unsent.front()).is_some_and(|it| sender.make_room(it.0.len(), &mut buffers)) {
                 break;
-            };
+            }
+            let (record, body) = unsent.pop_front().unwrap();
             let fresh = claimed.get_or_insert_with(|| buffers.take(FRAME_LEN_MAX).unwrap());
             sender.outgoing.room().unwrap_or(fresh)[..record.len()].copy_from_slice(&record);
             sender.commit(record.len(), &mut claimed);

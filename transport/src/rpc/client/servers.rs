@@ -260,9 +260,10 @@ impl Client {
         failures.reduce(|all, next| Error::new(all.kind(), format!("{all}; {next}")))
     }
 
-    /// The same, if every server has refused this client.
+    /// The same, if every server has refused this client or is beyond a limit of this process.
     pub(super) fn refusal(&self) -> Option<Error> {
-        let refuses = |it: &ListedServer| it.failure.as_ref().is_some_and(Error::is_refusal);
+        let is_final = |it: &Error| it.is_refusal() || it.kind() == ErrorKind::Exhausted;
+        let refuses = |it: &ListedServer| it.failure.as_ref().is_some_and(is_final);
         self.servers.iter().all(refuses).then(|| self.failure())?
     }
 

@@ -24,7 +24,7 @@ use crate::config::Address;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::datagram::{Datagram, DatagramRoute, PeerHandle, PortEvent, Unicast};
 use crate::link::{FabricContext, LinkRequestId, ServiceId};
-use crate::listen::ports::{ListenGuard, Listeners};
+use crate::listen::ports::{ListenGuard, Listeners, dial_error};
 use crate::runtime::Runtime;
 use crate::runtime::clock::earlier;
 use crate::runtime::mailbox::Mailbox;
@@ -262,7 +262,7 @@ fn unreachable(cause: io::Error) -> Error {
         io::ErrorKind::ConnectionRefused => {
             Error::new(ErrorKind::Unreachable, "nothing listens on that UDP port")
         }
-        _ => Error::io("connect", cause),
+        _ => dial_error(cause),
     }
 }
 

@@ -239,12 +239,13 @@ impl<P: Unicast> UnicastFabric<P> {
             if !self.make_room(place, source, now, events) {
                 return Ok(());
             }
-            let route = self.port.route_back(index).inspect_err(|error| {
-                if error.kind() == ErrorKind::Exhausted
-                    && self.strays.warnings.allows(now, WARNING_INTERVAL)
-                {
+            let route = self.port.route_back(index).map_err(|error| {
+                if error.kind() != ErrorKind::Exhausted {
+                    return error;
+                } else if self.strays.warnings.allows(now, WARNING_INTERVAL) {
                     events.push(LinkEvent::Warning(request_id, Box::new(error.clone())));
                 }
+                Error::new(ErrorKind::Refused, format!("the listener {error}"))
             })?;
             let ours = self
                 .offer(&route, &options, theirs.key, service_id)
