@@ -19,7 +19,13 @@
 // A timeout that never expires.
 #define VERBUS_FOREVER -1
 
-// The most handles in one wait.
+// The peer may get.
+#define VERBUS_READ 1
+
+// The peer may put.
+#define VERBUS_WRITE 2
+
+// A wait takes any number of handles, and allocates nothing for up to this many.
 #define VERBUS_WAIT_MAX 64
 
 // The part that an endpoint plays.
@@ -134,11 +140,24 @@ typedef struct verbus_client verbus_client;
 // Tells a publisher which of its messages are synced to disk at enough archives.
 typedef struct verbus_confirmations verbus_confirmations;
 
+// A span that one peer may get from or put into. Freeing it revokes the token, which is complete
+// when the region is free.
+typedef struct verbus_exposure verbus_exposure;
+
 // One thread's use of one address. Its handles go on working after it is freed.
 typedef struct verbus_node verbus_node;
 
 // Sends the messages of one topic. All the publishers of a node share one stream.
 typedef struct verbus_publisher verbus_publisher;
+
+// Memory of your own that verbus sends from, receives into or exposes, with no copy where the
+// fabric allows. Each such call uses a span of it. Do not write a span that is in use, nor read one
+// that verbus or a peer may write. verbus_wait() on a region waits until no span is in use.
+typedef struct verbus_region verbus_region;
+
+// One end of a connection between a client and a server, for get and put. Those of one connection
+// share its completions. It does not keep the connection open.
+typedef struct verbus_remote verbus_remote;
 
 // Answers one request, at once or later. Answering frees it.
 typedef struct verbus_reply verbus_reply;
@@ -148,6 +167,10 @@ typedef struct verbus_server verbus_server;
 
 // Receives the messages that match its patterns, from every publisher at its address.
 typedef struct verbus_subscriber verbus_subscriber;
+
+// Says which of any number of handles are ready, at a cost that follows the ready ones. It can be
+// waited on and armed like any other handle.
+typedef struct verbus_wait_set verbus_wait_set;
 
 // The other end of a connection.
 typedef struct verbus_peer {
@@ -160,6 +183,8 @@ typedef struct verbus_peer {
   uint64_t stream;
   // Its `?name=`, or "". The peer chose it, so it proves nothing.
   const char *name;
+  // 1 if it uses shared memory, by `shm://` or by `?local=shm`.
+  int is_shm;
 } verbus_peer;
 
 // Decides whether `peer`, which shows this private data, may connect. It returns null to accept,
@@ -199,6 +224,14 @@ typedef struct verbus_archive_options {
   void *context;
 } verbus_archive_options;
 
+// Some bytes of a region. A call gives VERBUS_IN_USE if it would write bytes that are being read,
+// or read bytes that are being written. Only a put may do the latter.
+typedef struct verbus_span {
+  struct verbus_region *region;
+  size_t offset;
+  size_t len;
+} verbus_span;
+
 // The outcome of a request.
 typedef struct verbus_outcome {
   // VERBUS_OK, VERBUS_NEVER_SENT, VERBUS_OUTCOME_UNKNOWN or VERBUS_FAILED.
@@ -208,6 +241,9 @@ typedef struct verbus_outcome {
   // The reply, aligned to 8 bytes. On failure, the error message, with no NUL.
   const void *data;
   size_t len;
+  // The rest of a reply that went in a span of verbus_receive_into(), or null.
+  void *placed;
+  size_t placed_len;
 } verbus_outcome;
 
 typedef void (*verbus_on_outcome)(void *context, const struct verbus_outcome *outcome);
@@ -252,6 +288,31 @@ typedef struct verbus_history {
   int is_optional;
 } verbus_history;
 
+// Names an exposure to the peer that it was made for. Send these bytes in any message.
+typedef struct verbus_token {
+  uint8_t bytes[24];
+} verbus_token;
+
+// One get or put of a batch.
+typedef struct verbus_transfer {
+  // VERBUS_READ to get, or VERBUS_WRITE to put.
+  int direction;
+  struct verbus_token token;
+  // Into the exposed span, in bytes.
+  size_t offset;
+  // Your own memory, which also gives the length.
+  struct verbus_span span;
+} verbus_transfer;
+
+// The end of a get, a put or a batch. Its spans are no longer in use after VERBUS_OK.
+typedef struct verbus_completion {
+  // On failure, verbus_last_error() has the cause.
+  enum verbus_status status;
+  uint64_t id;
+} verbus_completion;
+
+typedef void (*verbus_on_completion)(void *context, const struct verbus_completion *completion);
+
 // A request.
 typedef struct verbus_request {
   // Aligned to 8 bytes.
@@ -260,6 +321,9 @@ typedef struct verbus_request {
   // You must send, fail or free it. A client with `?in_flight=` unanswered requests is not read
   // from.
   struct verbus_reply *reply;
+  // The rest of a request that went in a span of verbus_receive_into(), or null.
+  void *placed;
+  size_t placed_len;
 } verbus_request;
 
 typedef void (*verbus_on_request)(void *context, const struct verbus_request *request);
@@ -303,6 +367,10 @@ typedef struct verbus_stats {
   uint64_t duplicates;
   uint64_t foreign;
   uint64_t expired;
+  uint64_t bytes_copied;
+  uint64_t gets;
+  uint64_t puts;
+  uint64_t bytes_transferred;
 } verbus_stats;
 
 typedef void (*verbus_on_stats)(void *context, const struct verbus_stats *stats);
@@ -341,6 +409,9 @@ typedef struct verbus_item {
   uint64_t lost;
   // When a message was sent, in nanoseconds since 1970, if its publisher has `?stamp=on`.
   uint64_t sent_at_ns;
+  // The rest of a message that went in a span of verbus_receive_into(), or null.
+  void *placed;
+  size_t placed_len;
 } verbus_item;
 
 typedef void (*verbus_on_item)(void *context, const struct verbus_item *item);
@@ -401,6 +472,24 @@ int verbus_client_request(struct verbus_client *client,
                           size_t len,
                           int64_t timeout_ns,
                           uint64_t *id);
+
+// The same with a header and then a span, as verbus_publisher_send_from() sends them.
+int verbus_client_request_from(struct verbus_client *client,
+                               const void *header,
+                               size_t header_len,
+                               struct verbus_span span,
+                               int64_t timeout_ns,
+                               uint64_t *id);
+
+// Lends the space for a request of `len` bytes, aligned to 8. It holds stale bytes, so write all of
+// it. Until the loan is sent or dropped, the client's other calls give VERBUS_IN_USE. Never waits.
+int verbus_client_loan(struct verbus_client *client, size_t len, int64_t timeout_ns, void **data);
+
+// Sends the open loan. Its space must not be touched again. `id` may be null.
+int verbus_client_send_loan(struct verbus_client *client, uint64_t *id);
+
+// Gives the open loan back, and sends nothing.
+int verbus_client_drop_loan(struct verbus_client *client);
 
 // Passes the outcomes of up to `limit` requests to `callback`, and returns how many. Never waits.
 int verbus_client_poll(struct verbus_client *client,
@@ -469,6 +558,7 @@ int verbus_node_poll_events_while(struct verbus_node *node,
 // Freeing the last of a node and its publishers interrupts the stream, like verbus_node_abort():
 // only verbus_node_close() ends it.
 // Freeing a reply answers its request with an error.
+// A region that is in use gives VERBUS_IN_USE, and stays.
 int verbus_free(void *handle);
 
 // Makes a subscriber that starts in the archives, goes on live, and fills its gaps from them. Each
@@ -508,6 +598,12 @@ int verbus_node_new_with(const char *address,
 // in place of 0. It lasts until the node is freed, or until that port changes.
 const char *verbus_node_address(struct verbus_node *node);
 
+// Stores the address that a peer on another host dials: a wildcard is replaced by one of this host's
+// addresses, and it has the options that both ends must share. Make the publisher or the server
+// first. It lasts until the node is freed, or until it changes.
+int verbus_node_advertised_address(struct verbus_node *node,
+                                   const char **address);
+
 // Waits until all that the node's publishers accepted has reached every subscriber's host.
 int verbus_node_flush(struct verbus_node *node, int64_t timeout_ns);
 
@@ -534,6 +630,14 @@ int verbus_publisher_send(struct verbus_publisher *publisher,
                           const void *data,
                           size_t len,
                           int64_t timeout_ns);
+
+// Sends one message: a copy of a header of up to 256 bytes, and then the bytes of `span`, which
+// stays in use until they have been delivered. It waits for room as verbus_publisher_send() does.
+int verbus_publisher_send_from(struct verbus_publisher *publisher,
+                               const void *header,
+                               size_t header_len,
+                               struct verbus_span span,
+                               int64_t timeout_ns);
 
 // Lends the space for a message of `len` bytes, aligned to 8. It holds stale bytes, so write all
 // of it. Until the loan is sent or dropped, the node's other sends give VERBUS_IN_USE. Never
@@ -564,6 +668,84 @@ int verbus_publisher_wait_for_subscribers(struct verbus_publisher *publisher,
                                           size_t count,
                                           int64_t timeout_ns);
 
+// Makes a region of `len` bytes, which must last until it is released.
+int verbus_region_new(void *data, size_t len, struct verbus_region **region);
+
+// The same for memory that verbus must never write, such as a file that is mapped for reading.
+int verbus_region_new_read_only(const void *data, size_t len, struct verbus_region **region);
+
+// Returns 1 if no span of it is in use.
+int verbus_region_is_free(struct verbus_region *region);
+
+// Waits until no span is in use, and frees the handle. After success you may free() the memory.
+// After VERBUS_TIMED_OUT the handle and its uses remain. verbus_free() is the same with no wait,
+// and gives VERBUS_IN_USE.
+int verbus_region_release(struct verbus_region *region, int64_t timeout_ns);
+
+// Frees the handle now, and calls `release` once no span is in use: perhaps at once, perhaps on
+// another thread. It must not call verbus. With `free` and the memory as `context`, verbus owns it.
+int verbus_region_release_later(struct verbus_region *region,
+                                verbus_on_release release,
+                                void *context);
+
+// Posts `span` on a subscriber, a server or a client. The next message that is longer than
+// `header_len`, and whose rest fits, goes in the oldest posted span: its `data` is the header, and
+// `placed` is the rest. The span is no longer in use when your callback runs.
+int verbus_receive_into(void *handle, size_t header_len, struct verbus_span span);
+
+// Takes back the spans that are posted on a subscriber, a server or a client.
+int verbus_cancel_receives(void *handle);
+
+// The connection that the client's next request would take. It fails unless that is up, so call
+// verbus_client_wait_for_server() first.
+int verbus_client_remote(struct verbus_client *client, struct verbus_remote **remote);
+
+// The connection on which a request came. Ask before you answer.
+int verbus_reply_remote(struct verbus_reply *reply, struct verbus_remote **remote);
+
+// Lets the peer use `span`, and stores the token for it. `access` is VERBUS_READ, VERBUS_WRITE or
+// both. The span is in use until the exposure is freed.
+int verbus_remote_expose(struct verbus_remote *remote,
+                         struct verbus_span span,
+                         int access,
+                         struct verbus_token *token,
+                         struct verbus_exposure **exposure);
+
+// Stores the length of the span that a token names.
+int verbus_token_len(const struct verbus_token *token, size_t *len);
+
+// Starts to fill `span` from the peer's memory, `offset` bytes into what `token` names. Never
+// waits. `id` may be null. Transfers are not ordered, among themselves or with messages.
+int verbus_remote_get(struct verbus_remote *remote,
+                      const struct verbus_token *token,
+                      size_t offset,
+                      struct verbus_span span,
+                      uint64_t *id);
+
+// The same from `span` to the peer's memory. Wait for its completion before you tell the peer.
+int verbus_remote_put(struct verbus_remote *remote,
+                      const struct verbus_token *token,
+                      size_t offset,
+                      struct verbus_span span,
+                      uint64_t *id);
+
+// Starts all of `count` transfers or none. They have one completion, with the first error.
+int verbus_remote_batch(struct verbus_remote *remote,
+                        const struct verbus_transfer *transfers,
+                        size_t count,
+                        uint64_t *id);
+
+// Passes up to `limit` completions to `callback`, which may start more transfers on this remote,
+// and returns how many. Never waits.
+int verbus_remote_poll(struct verbus_remote *remote,
+                       size_t limit,
+                       verbus_on_completion callback,
+                       void *context);
+
+// Waits for one completion, which no poll then reports, and returns its status. After
+// VERBUS_TIMED_OUT the transfer is still in flight.
+int verbus_remote_wait_for(struct verbus_remote *remote, uint64_t id, int64_t timeout_ns);
+
 // Makes a server of `service`, which is named like a topic, and starts listening.
 int verbus_server_new(struct verbus_node *node, const char *service, struct verbus_server **server);
 
@@ -589,6 +771,20 @@ int verbus_reply_time_left(struct verbus_reply *reply, int64_t *left_ns);
 
 // Answers with a copy of `data`. Never waits. If it is too large, both ends get that error.
 int verbus_reply_send(struct verbus_reply *reply, const void *data, size_t len);
+
+// Answers with a header and then a span, as verbus_publisher_send_from() sends them. If the span is
+// refused, the request is still unanswered.
+int verbus_reply_send_from(struct verbus_reply *reply,
+                           const void *header,
+                           size_t header_len,
+                           struct verbus_span span);
+
+// Lends the space for an answer of `len` bytes, aligned to 8. It holds stale bytes, so write all of
+// it. If there is no such space, both ends get the error, and the reply is freed.
+int verbus_reply_loan(struct verbus_reply *reply, size_t len, void **data);
+
+// Answers with the open loan. Its space must not be touched again.
+int verbus_reply_send_loan(struct verbus_reply *reply);
 
 // Answers with VERBUS_FAILED and `reason`, which is cut to 1,024 bytes.
 int verbus_reply_fail(struct verbus_reply *reply, const char *reason);
@@ -644,11 +840,28 @@ int verbus_subscriber_is_done(struct verbus_subscriber *subscriber);
 // still going.
 int verbus_subscriber_is_complete(struct verbus_subscriber *subscriber);
 
+// Makes an empty set for this thread's handles, of any node. It waits as `node`'s `?wait=` says.
+int verbus_wait_set_new(struct verbus_node *node, struct verbus_wait_set **set);
+
+// Adds any handle that verbus_wait() takes, under a key that no other has. Freeing the handle
+// removes it.
+int verbus_wait_set_add(struct verbus_wait_set *set, void *handle, uint64_t key);
+
+// Removes the handle that has `key`, and returns 1 if there was one.
+int verbus_wait_set_remove(struct verbus_wait_set *set, uint64_t key);
+
+// Waits until some handles are ready, and returns how many, or 0 after the timeout. `*keys` then
+// points at their keys, until the set's next wait. A key comes again until its handle is polled dry.
+int verbus_wait_set_wait(struct verbus_wait_set *set,
+                         int64_t timeout_ns,
+                         const uint64_t **keys);
+
 // Waits, as `?wait=` says, until a poll of `handle` has something to do, or its refused send has
 // room. Returns 1 then, or 0 after the timeout. A signal does not end it.
 int verbus_wait(void *handle, int64_t timeout_ns);
 
-// The same for any of `count` handles, on whatever fabrics they are.
+// The same for any of `count` handles, on whatever fabrics they are. For many, a verbus_wait_set
+// is quicker.
 int verbus_wait_any(void *const *handles, size_t count, int64_t timeout_ns);
 
 // A descriptor for your own event loop to watch for reading, which all the thread's nodes share.

@@ -7,8 +7,10 @@
 #include <chrono>
 #include <cinttypes>
 #include <cstdio>
+#include <cstring>
 #include <exception>
 #include <functional>
+#include <iterator>
 #include <memory>
 #include <optional>
 #include <stdexcept>
@@ -17,6 +19,9 @@
 #include <type_traits>
 #include <utility>
 #include <vector>
+#if __has_include(<span>) && __cplusplus >= 202002L
+#include <span>
+#endif
 
 #include "verbus.h"
 
@@ -124,6 +129,13 @@ T* make(int (*create)(Parameters...), Arguments... arguments) {
   return handle;
 }
 
+template <class... Parameters, class... Arguments>
+uint64_t id_of(int (*start)(Parameters...), Arguments... arguments) {
+  uint64_t id = 0;
+  check(start(arguments..., &id));
+  return id;
+}
+
 inline std::vector<const char*> c_strings(const std::vector<std::string>& strings) {
   std::vector<const char*> texts;
   for (const auto& text : strings) texts.push_back(text.c_str());
@@ -184,6 +196,181 @@ struct Waitable : Handle<T> {
 
 }  // namespace detail
 
+// Some bytes of a Region. It only names them, and does not count as a use.
+using Span = verbus_span;
+
+// Memory of your own to send from, receive into or expose. wait() waits until none of it is in use.
+class Region : public detail::Waitable<verbus_region> {
+ public:
+  // Borrows memory, read-only if it is const. Destroying the region then waits until it is free, and
+  // after 30 s calls std::terminate, since the memory might otherwise be freed under a device.
+  Region(void* data, size_t size) : Waitable(detail::make<verbus_region>(verbus_region_new, data, size)), data_(data), size_(size) {}
+  Region(const void* data, size_t size)
+      : Waitable(detail::make<verbus_region>(verbus_region_new_read_only, data, size)), data_(const_cast<void*>(data)), size_(size) {}
+
+  // The same for a std::vector, a std::span, an array, or anything else with data() and size().
+  template <class Range, class Element = std::remove_pointer_t<decltype(std::data(std::declval<Range&>()))>>
+  explicit Region(Range& elements) : Region(std::data(elements), std::size(elements) * sizeof(Element)) {
+    static_assert(std::is_trivially_copyable_v<Element>);
+  }
+
+#ifdef __cpp_lib_span
+  template <class T, size_t extent>
+  explicit Region(std::span<T, extent>&& elements) : Region(elements) {}
+#endif
+
+  // Takes the vector. Destroying the region never waits: the memory goes when its last use has ended.
+  template <class T, class Allocator>
+  explicit Region(std::vector<T, Allocator>&& elements) : Region(elements) {
+    owned_ = Owned(new auto(std::move(elements)), [](void* it) noexcept { delete static_cast<std::vector<T, Allocator>*>(it); });
+  }
+
+  Region(Region&&) = default;
+  Region& operator=(Region other) noexcept {
+    std::swap<Waitable>(*this, other), std::swap(data_, other.data_), std::swap(size_, other.size_), owned_.swap(other.owned_);
+    return *this;
+  }
+
+  ~Region() {
+    if (!get()) return;
+    if (owned_) {
+      // On failure it leaks, which is safe.
+      verbus_region_release_later(release(), owned_.get_deleter(), owned_.release());
+    } else if (verbus_region_release(get(), 30'000'000'000) == VERBUS_TIMED_OUT) {
+      std::fprintf(stderr, "verbus::Region: %s\n", verbus_last_error());
+      std::terminate();
+    } else {
+      release();
+    }
+  }
+
+  template <class T = void>
+  T* data() const {
+    return static_cast<T*>(data_);
+  }
+
+  // These count bytes.
+  size_t size() const { return size_; }
+  Span span(size_t offset, size_t size) const { return {get(), offset, size}; }
+  operator Span() const { return span(0, size_); }
+
+  bool is_free() const { return detail::check(verbus_region_is_free(get())) == 1; }
+
+ private:
+  using Owned = std::unique_ptr<void, verbus_on_release>;
+  void* data_;
+  size_t size_;
+  Owned owned_{nullptr, nullptr};
+};
+
+namespace detail {
+
+template <class T>
+struct Receiver : Waitable<T> {
+  using Waitable<T>::Waitable;
+
+  // Posts memory for a message, less its header. See verbus_receive_into().
+  void receive_into(Span span, size_t header_size = 0) { check(verbus_receive_into(this->get(), header_size, span)); }
+  void cancel_receives() { check(verbus_cancel_receives(this->get())); }
+};
+
+template <class Given>
+std::optional<Bytes> placed(const Given& given) {
+  return given.placed ? std::optional(Bytes(given.placed, given.placed_len)) : std::nullopt;
+}
+
+}  // namespace detail
+
+// Names an Exposure to the peer that it was made for. Send it with Bytes::of(token).
+struct Token : verbus_token {
+  static Token from(Bytes received) {
+    Token token{};
+    std::memcpy(token.bytes, received.as<verbus_token>().bytes, sizeof token.bytes);
+    return token;
+  }
+
+  size_t size() const {
+    size_t size = 0;
+    detail::check(verbus_token_len(this, &size));
+    return size;
+  }
+};
+
+// What the peer may do.
+enum class Access { read = VERBUS_READ, write = VERBUS_WRITE, read_write = VERBUS_READ | VERBUS_WRITE };
+
+// Destroying it revokes its token, which is complete when the region is free.
+class Exposure : public detail::Handle<verbus_exposure> {
+ public:
+  const Token& token() const { return token_; }
+  void revoke() { detail::check(verbus_free(release())); }
+
+ private:
+  friend class Remote;
+  Exposure(verbus_exposure* exposure, const Token& token) : Handle(exposure), token_(token) {}
+  Token token_;
+};
+
+// One transfer of a batch.
+inline verbus_transfer get(const Token& token, size_t offset, Span into) { return {VERBUS_READ, token, offset, into}; }
+inline verbus_transfer put(const Token& token, size_t offset, Span from) { return {VERBUS_WRITE, token, offset, from}; }
+
+// One end of a connection, for get and put. Each returns the id of its completion, and never waits.
+class Remote : public detail::Waitable<verbus_remote> {
+ public:
+  using Waitable::Waitable;
+  using Waitable::get;
+
+  [[nodiscard]] Exposure expose(Span span, Access access = Access::read) {
+    Token token{};
+    verbus_exposure* exposure = detail::make<verbus_exposure>(verbus_remote_expose, get(), span, static_cast<int>(access), &token);
+    return Exposure(exposure, token);
+  }
+
+  uint64_t get(const Token& token, size_t offset, Span into) { return detail::id_of(verbus_remote_get, get(), &token, offset, into); }
+  uint64_t put(const Token& token, size_t offset, Span from) { return detail::id_of(verbus_remote_put, get(), &token, offset, from); }
+  uint64_t batch(const std::vector<verbus_transfer>& transfers) {
+    return detail::id_of(verbus_remote_batch, get(), transfers.data(), transfers.size());
+  }
+
+  // Throws the transfer's error. After VERBUS_TIMED_OUT it is still in flight.
+  void wait_for(uint64_t id, Timeout timeout = forever) { detail::check(verbus_remote_wait_for(get(), id, detail::ns(timeout))); }
+
+  // Calls handler(const verbus_completion&) up to `limit` times.
+  template <class Handler>
+  size_t poll(size_t limit, Handler&& handler) {
+    // One at a time, so that an exception leaves the rest queued.
+    size_t count = 0;
+    const auto one = [&](verbus_on_completion callback, void* context) { return verbus_remote_poll(get(), 1, callback, context); };
+    while (count < limit && detail::dispatch<verbus_completion>([&](const verbus_completion& it) { handler(it); }, one)) count++;
+    return count;
+  }
+};
+
+// Says which of any number of handles are ready, at a cost that follows the ready ones.
+class WaitSet : public detail::Handle<verbus_wait_set> {
+ public:
+  using Handle::Handle;
+
+  template <class T>
+  void add(const detail::Handle<T>& handle, uint64_t key) {
+    detail::check(verbus_wait_set_add(get(), handle.get(), key));
+  }
+
+  bool remove(uint64_t key) { return detail::check(verbus_wait_set_remove(get(), key)) == 1; }
+
+  // The keys of the ready handles, until the next wait. There are none after the timeout.
+  const std::vector<uint64_t>& wait(Timeout timeout = forever) {
+    const uint64_t* keys = nullptr;
+    const int count = detail::check(verbus_wait_set_wait(get(), detail::ns(timeout), &keys));
+    keys_.assign(keys, keys + count);
+    return keys_;
+  }
+
+ private:
+  std::vector<uint64_t> keys_;
+};
+
 // A message, or news of its stream. It is valid until the handler returns.
 class Item {
  public:
@@ -196,6 +383,9 @@ class Item {
   uint64_t sequence() const { return item_.sequence; }
   Position position() const { return {{item_.stream, item_.sequence}}; }
   uint64_t lost() const { return item_.lost; }
+
+  // Where the rest went, if in memory of receive_into(). bytes() is then only the header.
+  std::optional<Bytes> placed() const { return detail::placed(item_); }
 
   // When a message was sent, by its publisher's clock, if that has ?stamp=on.
   std::optional<Time> sent_at() const {
@@ -236,6 +426,13 @@ class Publisher : public detail::Waitable<verbus_publisher> {
     return detail::accepted(verbus_publisher_send(get(), bytes.data(), bytes.size(), detail::ns(timeout)));
   }
 
+  // Sends a copy of the header, of up to 256 bytes, and then the span from where it lies.
+  void send_from(Bytes header, Span span) { static_cast<void>(try_send_from(header, span, forever)); }
+
+  [[nodiscard]] bool try_send_from(Bytes header, Span span, Timeout timeout = Timeout::zero()) {
+    return detail::accepted(verbus_publisher_send_from(get(), header.data(), header.size(), span, detail::ns(timeout)));
+  }
+
   [[nodiscard]] std::optional<Loan> try_loan(size_t size) {
     void* data = nullptr;
     if (!detail::accepted(verbus_publisher_loan(get(), size, &data))) return std::nullopt;
@@ -260,9 +457,9 @@ class Publisher : public detail::Waitable<verbus_publisher> {
   }
 };
 
-class Subscriber : public detail::Waitable<verbus_subscriber> {
+class Subscriber : public detail::Receiver<verbus_subscriber> {
  public:
-  using Waitable::Waitable;
+  using Receiver::Receiver;
 
   // Calls handler(Item) up to `limit` times. An exception stops any poll, and the rest stays queued.
   template <class Handler>
@@ -329,18 +526,25 @@ struct Peer {
   std::string remote, local;
   uint64_t stream;
   std::string name;
+  bool is_shm = false;
 };
 
 // Answers one request, at once or later. Destroying it answers with an error.
 class Reply : public detail::Handle<verbus_reply> {
  public:
-  using Handle::Handle;
+  explicit Reply(verbus_reply* reply = nullptr, std::optional<Bytes> placed = std::nullopt) : Handle(reply), placed_(placed) {}
+
+  // Where the rest of the request went, if in memory of receive_into().
+  std::optional<Bytes> placed() const { return placed_; }
+
+  // The connection on which the request came.
+  Remote remote() const { return Remote(detail::make<verbus_remote>(verbus_reply_remote, get())); }
 
   // The client that made the request.
   Peer peer() const {
     const verbus_peer* peer = verbus_reply_peer(get());
     if (!peer) detail::fail(VERBUS_MISUSE);
-    return {peer->role, peer->remote, peer->local, peer->stream, peer->name};
+    return {peer->role, peer->remote, peer->local, peer->stream, peer->name, peer->is_shm != 0};
   }
 
   // The time to the request's deadline, or 0 once that has passed.
@@ -353,16 +557,31 @@ class Reply : public detail::Handle<verbus_reply> {
   void send(Bytes bytes) { finish(verbus_reply_send(get(), bytes.data(), bytes.size())); }
   void fail(const std::string& reason) { finish(verbus_reply_fail(get(), reason.c_str())); }
 
- private:
-  void finish(int result) {
-    if (result != VERBUS_MISUSE) release();
-    detail::check(result);
+  // A span that is refused leaves the request unanswered.
+  void send_from(Bytes header, Span span) { finish(verbus_reply_send_from(get(), header.data(), header.size(), span)); }
+
+  // The space for the answer, until send_loan().
+  [[nodiscard]] void* loan(size_t size) {
+    void* data = nullptr;
+    detail::check(verbus_reply_loan(get(), size, &data));
+    return data;
   }
+
+  void send_loan() { finish(verbus_reply_send_loan(get())); }
+
+ private:
+  // After a failure the handle may remain. If it does not, freeing it again is refused harmlessly.
+  void finish(int result) {
+    detail::check(result);
+    release();
+  }
+
+  std::optional<Bytes> placed_;
 };
 
-class Server : public detail::Waitable<verbus_server> {
+class Server : public detail::Receiver<verbus_server> {
  public:
-  using Waitable::Waitable;
+  using Receiver::Receiver;
 
   // Calls handler(Bytes, Reply) up to `limit` times.
   template <class Handler>
@@ -374,7 +593,7 @@ class Server : public detail::Waitable<verbus_server> {
   template <class Handler>
   size_t poll_while(size_t limit, Handler&& handler) {
     return detail::dispatch<verbus_request>(
-        [&](const verbus_request& request) -> int { return bool(handler(Bytes(request.data, request.len), Reply(request.reply))); },
+        [&](const verbus_request& it) -> int { return bool(handler(Bytes(it.data, it.len), Reply(it.reply, detail::placed(it)))); },
         [&](verbus_while_request callback, void* context) { return verbus_server_poll_while(get(), limit, callback, context); });
   }
 };
@@ -385,6 +604,9 @@ class Outcome {
   explicit Outcome(const verbus_outcome& outcome) : outcome_(outcome) {}
   uint64_t id() const { return outcome_.id; }
   verbus_status status() const { return outcome_.status; }
+
+  // Where the rest of the reply went, if in memory of receive_into().
+  std::optional<Bytes> placed() const { return detail::placed(outcome_); }
 
   // Throws if the request failed.
   Bytes reply() const {
@@ -397,9 +619,26 @@ class Outcome {
   const verbus_outcome& outcome_;
 };
 
-class Client : public detail::Waitable<verbus_client> {
+// The space for one request. Destroying it sends nothing. It must not outlive its client.
+class RequestLoan {
  public:
-  using Waitable::Waitable;
+  void* data() const { return client_ ? data_ : nullptr; }
+  size_t size() const { return size_; }
+
+  // Returns the request's id.
+  uint64_t send() { return detail::id_of(verbus_client_send_loan, client_.release()); }
+
+ private:
+  friend class Client;
+  RequestLoan(verbus_client* client, void* data, size_t size) : client_(client), data_(data), size_(size) {}
+  std::unique_ptr<verbus_client, detail::Deleter<verbus_client, verbus_client_drop_loan>> client_;
+  void* data_;
+  size_t size_;
+};
+
+class Client : public detail::Receiver<verbus_client> {
+ public:
+  using Receiver::Receiver;
 
   std::string call(Bytes bytes, Timeout timeout) {
     std::string reply;
@@ -417,6 +656,21 @@ class Client : public detail::Waitable<verbus_client> {
     const int result = verbus_client_request(get(), bytes.data(), bytes.size(), detail::ns(timeout), &id);
     return detail::accepted(result) ? std::optional(id) : std::nullopt;
   }
+
+  [[nodiscard]] std::optional<uint64_t> try_request_from(Bytes header, Span span, Timeout timeout) {
+    uint64_t id = 0;
+    const int result = verbus_client_request_from(get(), header.data(), header.size(), span, detail::ns(timeout), &id);
+    return detail::accepted(result) ? std::optional(id) : std::nullopt;
+  }
+
+  [[nodiscard]] std::optional<RequestLoan> try_loan(size_t size, Timeout timeout) {
+    void* data = nullptr;
+    if (!detail::accepted(verbus_client_loan(get(), size, detail::ns(timeout), &data))) return std::nullopt;
+    return RequestLoan(get(), data, size);
+  }
+
+  // The connection that the next request would take. Call wait_for_server() first.
+  Remote remote() const { return Remote(detail::make<verbus_remote>(verbus_client_remote, get())); }
 
   // Calls handler(Outcome) up to `limit` times.
   template <class Handler>
@@ -545,6 +799,15 @@ class Node : public detail::Waitable<verbus_node> {
   }
 
   std::string address() const { return detail::address(verbus_node_address(get())); }
+
+  // What a peer on another host dials.
+  std::string advertised_address() const {
+    const char* text = nullptr;
+    detail::check(verbus_node_advertised_address(get(), &text));
+    return text;
+  }
+
+  WaitSet wait_set() const { return WaitSet(detail::make<verbus_wait_set>(verbus_wait_set_new, get())); }
 
   void set_first(uint64_t number) { detail::check(verbus_node_set_first(get(), number)); }
   void flush(Timeout timeout = forever) { detail::check(verbus_node_flush(get(), detail::ns(timeout))); }

@@ -1,6 +1,6 @@
 //! Checks on what C passes.
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::time::Duration;
 
 use crate::handles::{self, Opaque};
@@ -93,6 +93,30 @@ pub(crate) fn duration(nanoseconds: i64) -> Duration {
 #[inline(always)]
 pub(crate) fn countable(limit: usize) -> usize {
     limit.min(c_int::MAX as usize)
+}
+
+/// Where a loan's address goes. It is null until the loan is made.
+///
+/// # Safety
+/// `place` is null, or writable for as long as the result lasts.
+#[inline(always)]
+pub(crate) unsafe fn loan_place<'a>(place: *mut *mut c_void) -> Result<&'a mut *mut c_void> {
+    // SAFETY: as the caller promises. It may be uninitialised.
+    let place = unsafe { place.cast::<std::mem::MaybeUninit<_>>().as_mut() };
+    Ok(required("place for the loan", place)?.write(std::ptr::null_mut()))
+}
+
+/// Stores the id of what has been started, if the caller wants it.
+///
+/// # Safety
+/// `place` is null or writable.
+#[inline(always)]
+pub(crate) unsafe fn give(place: *mut u64, id: impl Into<u64>) -> Result {
+    if !place.is_null() {
+        // SAFETY: as the caller promises.
+        unsafe { place.write(id.into()) };
+    }
+    Ok(0)
 }
 
 /// Stores a handle for what `make` gives, or null if that fails.

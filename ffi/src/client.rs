@@ -3,18 +3,59 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::time::{Duration, Instant};
 
-use verbus::CallError;
+use verbus::{CallError, Placed, RequestLoan, SendError};
 
-use crate::arguments::{countable, create, duration, required, slice, text};
+use crate::arguments::{countable, create, duration, give, loan_place, required, slice, text};
 use crate::handles::with;
 use crate::node::{endpoint, verbus_node};
-use crate::status::{Failure, verbus_status};
+use crate::region::{placed, verbus_span};
+use crate::status::{Failure, Result, verbus_status};
 
 /// Effectively no timeout, but small enough not to overflow a clock.
 const TIMEOUT_MAX: Duration = Duration::from_secs(100 * 365 * 86_400);
 
 /// Sends requests to one service. Each gets exactly one outcome, and none is ever sent twice.
 pub struct verbus_client;
+
+pub(crate) struct Client {
+    /// It borrows `client`, which is left alone meanwhile, and dropped later.
+    loan: Option<RequestLoan<'static>>,
+    client: verbus::Client,
+}
+
+impl Client {
+    /// The client, unless it has a loan open.
+    #[inline(always)]
+    pub fn idle(&self) -> Result<&verbus::Client> {
+        match self.loan {
+            None => Ok(&self.client),
+            Some(_) => Err(SendError::LoanOpen.into()),
+        }
+    }
+
+    #[inline(always)]
+    pub fn idle_mut(&mut self) -> Result<&mut verbus::Client> {
+        self.idle()?;
+        Ok(&mut self.client)
+    }
+
+    fn take_loan(&mut self) -> Result<RequestLoan<'static>> {
+        (self.loan.take()).ok_or_else(|| Failure::misuse("the client has no loan open"))
+    }
+}
+
+#[inline(always)]
+fn with_idle(
+    client: *mut verbus_client,
+    body: impl FnOnce(&mut verbus::Client) -> Result,
+) -> c_int {
+    with(client, |own| body(own.idle_mut()?))
+}
+
+#[inline(always)]
+fn deadline(timeout_ns: i64) -> Instant {
+    Instant::now() + duration(timeout_ns).min(TIMEOUT_MAX)
+}
 
 /// The outcome of a request.
 #[repr(C)]
@@ -26,6 +67,9 @@ pub struct verbus_outcome {
     /// The reply, aligned to 8 bytes. On failure, the error message, with no NUL.
     pub data: *const c_void,
     pub len: usize,
+    /// The rest of a reply that went in a span of verbus_receive_into(), or null.
+    pub placed: *mut c_void,
+    pub placed_len: usize,
 }
 
 pub type verbus_on_outcome =
@@ -36,12 +80,13 @@ pub type verbus_while_outcome =
 
 fn report<R>(
     id: u64,
-    outcome: Result<&[u8], CallError>,
+    outcome: std::result::Result<(&[u8], Option<Placed>), CallError>,
     to: impl FnOnce(&verbus_outcome) -> R,
 ) -> R {
+    let (placed, placed_len) = placed(outcome.as_ref().ok().and_then(|reply| reply.1));
     let message;
     let (status, bytes) = match outcome {
-        Ok(bytes) => (verbus_status::VerbusOk, bytes),
+        Ok((bytes, _)) => (verbus_status::VerbusOk, bytes),
         Err(cause) => {
             message = cause.to_string();
             (Failure::from(cause).0, message.as_bytes())
@@ -53,6 +98,8 @@ fn report<R>(
         id,
         data,
         len,
+        placed,
+        placed_len,
     })
 }
 
@@ -67,7 +114,8 @@ pub unsafe extern "C" fn verbus_client_new(
     unsafe {
         create(client, || {
             let service = text("service", service)?;
-            endpoint(node, |node| node.client(service))
+            let wrap = |client| Client { loan: None, client };
+            endpoint(node, |node| node.client(service).map(wrap))
         })
     }
 }
@@ -79,7 +127,7 @@ pub extern "C" fn verbus_client_wait_for_server(
     client: *mut verbus_client,
     timeout_ns: i64,
 ) -> c_int {
-    with(client, |client| {
+    with_idle(client, |client| {
         Ok(client.wait_for_server(duration(timeout_ns))? as c_int)
     })
 }
@@ -90,7 +138,7 @@ pub unsafe extern "C" fn verbus_client_set_key(
     client: *mut verbus_client,
     key: *const u64,
 ) -> c_int {
-    with(client, |client| {
+    with_idle(client, |client| {
         // SAFETY: the crate's contract.
         client.set_key(unsafe { key.as_ref() }.copied());
         Ok(0)
@@ -107,16 +155,71 @@ pub unsafe extern "C" fn verbus_client_request(
     timeout_ns: i64,
     id: *mut u64,
 ) -> c_int {
-    with(client, |client| {
-        let deadline = Instant::now() + duration(timeout_ns).min(TIMEOUT_MAX);
+    with_idle(client, |client| {
         // SAFETY: the crate's contract.
-        let sent = client.request(unsafe { slice(data.cast(), len) }?, deadline)?;
-        if !id.is_null() {
-            // SAFETY: as above.
-            unsafe { id.write(sent.into()) };
+        unsafe {
+            give(
+                id,
+                client.request(slice(data.cast(), len)?, deadline(timeout_ns))?,
+            )
         }
+    })
+}
+
+/// The same with a header and then a span, as verbus_publisher_send_from() sends them.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn verbus_client_request_from(
+    client: *mut verbus_client,
+    header: *const c_void,
+    header_len: usize,
+    span: verbus_span,
+    timeout_ns: i64,
+    id: *mut u64,
+) -> c_int {
+    // SAFETY: the crate's contract.
+    with_idle(client, |client| unsafe {
+        let (header, span) = (slice(header.cast(), header_len)?, span.to_read()?);
+        give(
+            id,
+            client.request_from(header, &span, deadline(timeout_ns))?,
+        )
+    })
+}
+
+/// Lends the space for a request of `len` bytes, aligned to 8. It holds stale bytes, so write all of
+/// it. Until the loan is sent or dropped, the client's other calls give VERBUS_IN_USE. Never waits.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn verbus_client_loan(
+    client: *mut verbus_client,
+    len: usize,
+    timeout_ns: i64,
+    data: *mut *mut c_void,
+) -> c_int {
+    with(client, |own| {
+        // SAFETY: the crate's contract.
+        let place = unsafe { loan_place(data) }?;
+        let loan = own.idle_mut()?.loan(len, deadline(timeout_ns))?;
+        // SAFETY: the client is boxed, so it does not move. See the field for the rest.
+        let loan = unsafe { std::mem::transmute::<RequestLoan<'_>, RequestLoan<'static>>(loan) };
+        *place = own.loan.insert(loan).as_mut_ptr().cast();
         Ok(0)
     })
+}
+
+/// Sends the open loan. Its space must not be touched again. `id` may be null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn verbus_client_send_loan(
+    client: *mut verbus_client,
+    id: *mut u64,
+) -> c_int {
+    // SAFETY: the crate's contract.
+    with(client, |own| unsafe { give(id, own.take_loan()?.send()) })
+}
+
+/// Gives the open loan back, and sends nothing.
+#[unsafe(no_mangle)]
+pub extern "C" fn verbus_client_drop_loan(client: *mut verbus_client) -> c_int {
+    with(client, |own| own.take_loan().map(|_| 0))
 }
 
 #[inline(always)]
@@ -126,10 +229,10 @@ fn poll<F: Copy>(
     callback: Option<F>,
     call: impl Fn(F, &verbus_outcome) -> bool,
 ) -> c_int {
-    with(client, |client| {
+    with_idle(client, |client| {
         let callback = required("callback", callback)?;
         let count = client.poll_while(countable(limit), move |id, outcome| {
-            let outcome = outcome.map(|reply| reply.bytes());
+            let outcome = outcome.map(|reply| (reply.bytes(), reply.placed()));
             report(id.into(), outcome, |end| call(callback, end))
         });
         Ok(count as c_int)
@@ -176,12 +279,12 @@ pub unsafe extern "C" fn verbus_client_call(
     callback: verbus_on_outcome,
     context: *mut c_void,
 ) -> c_int {
-    with(client, |client| {
+    with_idle(client, |client| {
         let callback = required("callback", callback)?;
         // SAFETY: the crate's contract.
         let reply = client.call(unsafe { slice(data.cast(), len) }?, duration(timeout_ns))?;
         // SAFETY: as above.
-        report(0, Ok(reply.bytes()), |end| unsafe {
+        report(0, Ok((reply.bytes(), reply.placed())), |end| unsafe {
             callback(context, end)
         });
         Ok(0)
@@ -191,5 +294,5 @@ pub unsafe extern "C" fn verbus_client_call(
 /// Cancels a request, and returns 1 if it had no outcome yet. The server may still act on it.
 #[unsafe(no_mangle)]
 pub extern "C" fn verbus_client_cancel(client: *mut verbus_client, id: u64) -> c_int {
-    with(client, |client| Ok(client.cancel(id.into()).into()))
+    with_idle(client, |client| Ok(client.cancel(id.into()).into()))
 }

@@ -5,14 +5,18 @@ use std::cell::RefMut;
 use std::ffi::{c_int, c_void};
 use std::ptr::without_provenance;
 
-use verbus::{Client, Confirmations, Reply, Server};
+use verbus::{Confirmations, Exposure, Remote, Server};
 
 use crate::archive::Archive;
+use crate::client::Client;
 use crate::node::Node;
 use crate::publisher::Publisher;
+use crate::region::Region;
+use crate::server::Reply;
 use crate::slots::{self, Slot};
 use crate::status::{Failure, Result, guarded, verbus_status};
 use crate::subscriber::Subscriber;
+use crate::wait_set::WaitSet;
 
 /// A type that C sees only through a pointer.
 pub(crate) trait Opaque {
@@ -64,6 +68,10 @@ objects! {
     Client(Box<Client>) as client::verbus_client,
     Archive(Box<Archive>) as archive::verbus_archive,
     Confirmations(Box<Confirmations>) as confirmations::verbus_confirmations,
+    Region(Box<Region>) as region::verbus_region,
+    Remote(Box<Remote>) as remote::verbus_remote,
+    Exposure(Box<Exposure>) as remote::verbus_exposure,
+    WaitSet(Box<WaitSet>) as wait_set::verbus_wait_set,
 }
 
 /// Makes a handle.
@@ -95,6 +103,10 @@ impl Lease {
 
     pub fn object(&self) -> &Object {
         self.object.as_ref().expect("a slot with a handle is full")
+    }
+
+    pub fn object_mut(&mut self) -> &mut Object {
+        self.object.as_mut().expect("a slot with a handle is full")
     }
 
     /// The object, if it is what `T` stands for.
@@ -141,7 +153,7 @@ pub(crate) fn free_all() {
 }
 
 #[cold]
-fn wrong_type(found: &Object, wanted: &str) -> Failure {
+pub(crate) fn wrong_type(found: &Object, wanted: &str) -> Failure {
     let found = found.name();
     Failure::misuse(format_args!("the handle is a {found}, not a {wanted}"))
 }
@@ -163,11 +175,18 @@ pub(crate) fn with<T: Opaque>(
 /// Freeing the last of a node and its publishers interrupts the stream, like verbus_node_abort():
 /// only verbus_node_close() ends it.
 /// Freeing a reply answers its request with an error.
+/// A region that is in use gives VERBUS_IN_USE, and stays.
 #[unsafe(no_mangle)]
 pub extern "C" fn verbus_free(handle: *mut c_void) -> c_int {
     guarded(|| {
         if !handle.is_null() {
-            drop(Lease::of(handle)?.remove());
+            let lease = Lease::of(handle)?;
+            if let Object::Region(region) = lease.object() {
+                region.check_free(verbus_status::VerbusInUse)?;
+                crate::region::end(lease);
+            } else {
+                drop(lease.remove());
+            }
         }
         Ok(0)
     })

@@ -23,11 +23,14 @@ mod lifetime;
 mod node;
 mod peer;
 mod publisher;
+mod region;
+mod remote;
 mod server;
 mod slots;
 mod stats;
 mod status;
 mod subscriber;
+mod wait_set;
 mod waiting;
 
 /// The version of the library that is running, such as "0.1.0". VERBUS_VERSION is the header's.

@@ -17,6 +17,7 @@ pub struct verbus_node;
 pub(crate) struct Node {
     pub node: verbus::Node,
     address: CString,
+    advertised: CString,
     doorbell: Option<Doorbell>,
 }
 
@@ -73,6 +74,7 @@ pub unsafe extern "C" fn verbus_node_new_with(
             Ok(Box::new(Node {
                 node: Context::new()?.node_with(text("address", address)?, options)?,
                 address: CString::default(),
+                advertised: CString::default(),
                 doorbell: None,
             }))
         })
@@ -93,6 +95,26 @@ pub extern "C" fn verbus_node_address(node: *mut verbus_node) -> *const c_char {
         Ok(0)
     });
     address
+}
+
+/// Stores the address that a peer on another host dials: a wildcard is replaced by one of this host's
+/// addresses, and it has the options that both ends must share. Make the publisher or the server
+/// first. It lasts until the node is freed, or until it changes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn verbus_node_advertised_address(
+    node: *mut verbus_node,
+    address: *mut *const c_char,
+) -> c_int {
+    with(node, |node| {
+        let place = required("place for the address", NonNull::new(address))?;
+        let current = c_string(node.node.advertised_address()?);
+        if node.advertised != current {
+            node.advertised = current;
+        }
+        // SAFETY: the crate's contract.
+        unsafe { place.write(node.advertised.as_ptr()) };
+        Ok(0)
+    })
 }
 
 /// Waits until all that the node's publishers accepted has reached every subscriber's host.

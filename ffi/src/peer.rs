@@ -61,6 +61,8 @@ pub struct verbus_peer {
     pub stream: u64,
     /// Its `?name=`, or "". The peer chose it, so it proves nothing.
     pub name: *const c_char,
+    /// 1 if it uses shared memory, by `shm://` or by `?local=shm`.
+    pub is_shm: std::ffi::c_int,
 }
 
 impl verbus_peer {
@@ -89,6 +91,7 @@ impl verbus_peer {
             local,
             stream: peer.stream.map_or(0, |stream| stream.get()),
             name,
+            is_shm: peer.is_shm.into(),
         }
     }
 }

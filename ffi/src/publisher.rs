@@ -1,12 +1,14 @@
 //! Publishers, with their loans and batches.
 
 use std::ffi::{c_char, c_int, c_void};
+use std::time::Instant;
 
 use verbus::{Batch, Loan, SendError};
 
-use crate::arguments::{create, duration, required, slice, text};
+use crate::arguments::{create, duration, loan_place, required, slice, text};
 use crate::handles::with;
 use crate::node::{endpoint, verbus_node};
+use crate::region::verbus_span;
 use crate::status::{Failure, Result};
 use crate::subscriber::verbus_position;
 
@@ -83,6 +85,34 @@ pub unsafe extern "C" fn verbus_publisher_send(
     })
 }
 
+/// Sends one message: a copy of a header of up to 256 bytes, and then the bytes of `span`, which
+/// stays in use until they have been delivered. It waits for room as verbus_publisher_send() does.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn verbus_publisher_send_from(
+    publisher: *mut verbus_publisher,
+    header: *const c_void,
+    header_len: usize,
+    span: verbus_span,
+    timeout_ns: i64,
+) -> c_int {
+    with(publisher, |publisher| {
+        // SAFETY: the crate's contract.
+        let header = unsafe { slice(header.cast(), header_len) }?;
+        let (publisher, span, mut start) = (publisher.idle_mut()?, span.to_read()?, None);
+        loop {
+            let outcome = publisher.send_from(header, &span);
+            if outcome == Err(SendError::BackPressured) {
+                let waited = start.get_or_insert_with(Instant::now).elapsed();
+                if let Some(left) = duration(timeout_ns).checked_sub(waited) {
+                    publisher.wait(left);
+                    continue;
+                }
+            }
+            return Ok(outcome.map(|()| 0)?);
+        }
+    })
+}
+
 /// Lends the space for a message of `len` bytes, aligned to 8. It holds stale bytes, so write all
 /// of it. Until the loan is sent or dropped, the node's other sends give VERBUS_IN_USE. Never
 /// waits.
@@ -93,14 +123,12 @@ pub unsafe extern "C" fn verbus_publisher_loan(
     data: *mut *mut c_void,
 ) -> c_int {
     with(publisher, |publisher| {
-        let place = required("place for the loan", std::ptr::NonNull::new(data))?;
         // SAFETY: the crate's contract.
-        unsafe { place.write(std::ptr::null_mut()) };
+        let place = unsafe { loan_place(data) }?;
         let loan = publisher.idle_mut()?.loan(len)?;
         // SAFETY: the publisher is boxed, so it does not move. See the field for the rest.
         let loan = unsafe { std::mem::transmute::<Loan<'_>, Loan<'static>>(loan) };
-        // SAFETY: the crate's contract.
-        unsafe { place.write(publisher.loan.insert(loan).as_mut_ptr().cast()) };
+        *place = publisher.loan.insert(loan).as_mut_ptr().cast();
         Ok(0)
     })
 }

@@ -49,6 +49,10 @@ pub struct verbus_stats {
     pub duplicates: u64,
     pub foreign: u64,
     pub expired: u64,
+    pub bytes_copied: u64,
+    pub gets: u64,
+    pub puts: u64,
+    pub bytes_transferred: u64,
 }
 
 /// Shows `rows` to `show` as C has them.
@@ -84,6 +88,10 @@ fn with_rows(rows: &[Stats], show: impl FnOnce(&[verbus_stats])) {
         duplicates: row.duplicates,
         foreign: row.foreign,
         expired: row.expired,
+        bytes_copied: row.bytes_copied,
+        gets: row.gets,
+        puts: row.puts,
+        bytes_transferred: row.bytes_transferred,
     });
     show(&rows.collect::<Vec<_>>());
 }

@@ -7,6 +7,7 @@ use verbus::{Item, Message};
 use crate::arguments::{countable, create, required, text, texts};
 use crate::handles::with;
 use crate::node::{endpoint, verbus_node};
+use crate::region::placed;
 
 /// Receives the messages that match its patterns, from every publisher at its address.
 pub struct verbus_subscriber;
@@ -65,6 +66,9 @@ pub struct verbus_item {
     pub lost: u64,
     /// When a message was sent, in nanoseconds since 1970, if its publisher has `?stamp=on`.
     pub sent_at_ns: u64,
+    /// The rest of a message that went in a span of verbus_receive_into(), or null.
+    pub placed: *mut c_void,
+    pub placed_len: usize,
 }
 
 /// Identifies one message, even after a bridge has forwarded it. As text it is "%016" PRIx64 ":%"
@@ -80,11 +84,12 @@ pub struct verbus_position {
 /// zeros.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn verbus_item_position(item: *const verbus_item) -> verbus_position {
-    // SAFETY: the crate's contract.
-    unsafe { item.as_ref() }.map_or_else(Default::default, |item| verbus_position {
-        stream: item.stream,
-        sequence: item.sequence,
-    })
+    if item.is_null() {
+        return verbus_position::default();
+    }
+    // SAFETY: the crate's contract. No reference is made, since an older program's copy is shorter.
+    let (stream, sequence) = unsafe { ((*item).stream, (*item).sequence) };
+    verbus_position { stream, sequence }
 }
 
 impl verbus_item {
@@ -99,6 +104,8 @@ impl verbus_item {
             sequence: 0,
             lost: 0,
             sent_at_ns: 0,
+            placed: std::ptr::null_mut(),
+            placed_len: 0,
         }
     }
 
@@ -117,6 +124,7 @@ impl verbus_item {
             Item::Message(message) => {
                 let mut item = Self::empty(VerbusItemMessage, 0);
                 item.fill(message).sent_at_ns = message.sent_at_ns().unwrap_or(0);
+                (item.placed, item.placed_len) = placed(message.placed());
                 item
             }
             Item::Gap(gap) => Self {
@@ -173,7 +181,9 @@ fn poll<F: Copy>(
         let callback = required("callback", callback)?;
         let unstamped = &mut own.unstamped;
         let show = move |item: Item<'_>| match item {
-            Item::Message(message) if message.sent_at_ns().is_none() => {
+            Item::Message(message)
+                if message.sent_at_ns().is_none() && message.placed().is_none() =>
+            {
                 call(callback, unstamped.fill(message))
             }
             _ => verbus_item::of(item).is_none_or(|item| call(callback, &item)),

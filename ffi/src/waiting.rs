@@ -3,6 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::os::fd::AsRawFd;
 
+use smallvec::SmallVec;
 use verbus::Waitable;
 
 use crate::arguments::{duration, slice};
@@ -10,16 +11,20 @@ use crate::handles::{Lease, Object, with};
 use crate::node::verbus_node;
 use crate::status::{Failure, Result, guarded};
 
-/// The most handles in one wait.
+/// A wait takes any number of handles, and allocates nothing for up to this many.
 pub const VERBUS_WAIT_MAX: usize = 64;
 
-fn waitable(lease: &Lease) -> Result<&dyn Waitable> {
+pub(crate) fn waitable(lease: &Lease) -> Result<&dyn Waitable> {
     Ok(match lease.object() {
         Object::Node(node) => &node.node,
         Object::Publisher(publisher) => publisher.idle()?,
         Object::Subscriber(subscriber) => &subscriber.subscriber,
         Object::Server(server) => &**server,
-        Object::Client(client) => &**client,
+        Object::Client(client) => client.idle()?,
+        Object::Region(own) => &own.region,
+        Object::Remote(remote) => &**remote,
+        Object::WaitSet(own) => &own.set,
+        Object::Exposure(_) => return Err(Failure::misuse("wait on an exposure's region")),
         Object::Confirmations(confirmations) => &**confirmations,
         Object::Archive(_) => return Err(Failure::misuse("an archive has verbus_archive_wait()")),
         Object::Reply(_) => return Err(Failure::misuse("a reply cannot be waited on")),
@@ -27,20 +32,18 @@ fn waitable(lease: &Lease) -> Result<&dyn Waitable> {
 }
 
 fn with_all(handles: &[*mut c_void], wait: impl FnOnce(&[&dyn Waitable]) -> bool) -> Result {
-    let count = handles.len();
-    if !(1..=VERBUS_WAIT_MAX).contains(&count) {
-        let cause = format_args!("a wait takes 1 to {VERBUS_WAIT_MAX} handles, not {count}");
-        return Err(Failure::misuse(cause));
+    if handles.is_empty() {
+        return Err(Failure::misuse("a wait takes 1 or more handles, not 0"));
     }
-    let mut leases = [const { None }; VERBUS_WAIT_MAX];
-    for (lease, handle) in leases.iter_mut().zip(handles) {
-        *lease = Some(Lease::of(*handle)?);
+    let mut leases = SmallVec::<[_; VERBUS_WAIT_MAX]>::new();
+    for handle in handles {
+        leases.push(Lease::of(*handle)?);
     }
-    let mut all = [waitable(leases[0].as_ref().expect("just taken"))?; VERBUS_WAIT_MAX];
-    for (place, lease) in all.iter_mut().zip(leases.iter().flatten()) {
-        *place = waitable(lease)?;
+    let mut all = SmallVec::<[_; VERBUS_WAIT_MAX]>::new();
+    for lease in &leases {
+        all.push(waitable(lease)?);
     }
-    Ok(wait(&all[..count]).into())
+    Ok(wait(&all).into())
 }
 
 /// Waits, as `?wait=` says, until a poll of `handle` has something to do, or its refused send has
@@ -53,7 +56,8 @@ pub extern "C" fn verbus_wait(handle: *mut c_void, timeout_ns: i64) -> c_int {
     })
 }
 
-/// The same for any of `count` handles, on whatever fabrics they are.
+/// The same for any of `count` handles, on whatever fabrics they are. For many, a verbus_wait_set
+/// is quicker.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn verbus_wait_any(
     handles: *const *mut c_void,

@@ -26,6 +26,8 @@ static void on_item(void *context, const verbus_item *item) {
 static void refused_everywhere(void *bad, const char *words) {
   const char *all = ">";
   void *made = &made;
+  const verbus_span span = {bad, 0, 0};
+  verbus_token token = {{0}};
   MISUSE(verbus_node_address(bad) ? 0 : VERBUS_MISUSE, words);
   MISUSE(verbus_node_flush(bad, 0), words);
   MISUSE(verbus_node_close(bad), words);
@@ -75,6 +77,31 @@ static void refused_everywhere(void *bad, const char *words) {
   MISUSE(verbus_client_poll(bad, 1, on_outcome, NULL), words);
   MISUSE(verbus_client_call(bad, "", 0, 0, on_outcome, NULL), words);
   MISUSE(verbus_client_cancel(bad, 0), words);
+  MISUSE(verbus_client_request_from(client, "", 0, span, 0, NULL), words);
+  MISUSE(verbus_client_loan(bad, 1, 0, &made), words);
+  MISUSE(verbus_client_send_loan(bad, NULL), words);
+  MISUSE(verbus_client_drop_loan(bad), words);
+  MISUSE(verbus_client_remote(bad, (verbus_remote **)&made), words);
+  MISUSE(verbus_reply_send_from(bad, "", 0, span), words);
+  MISUSE(verbus_reply_loan(bad, 1, &made), words);
+  MISUSE(verbus_reply_send_loan(bad), words);
+  MISUSE(verbus_reply_remote(bad, (verbus_remote **)&made), words);
+  MISUSE(verbus_node_advertised_address(bad, &all), words);
+  MISUSE(verbus_publisher_send_from(bad, "", 0, span, 0), words);
+  MISUSE(verbus_receive_into(bad, 0, span), words);
+  MISUSE(verbus_region_is_free(bad), words);
+  MISUSE(verbus_region_release(bad, 0), words);
+  MISUSE(verbus_region_release_later(bad, free, NULL), words);
+  MISUSE(verbus_remote_expose(bad, span, VERBUS_READ, &token, (verbus_exposure **)&made), words);
+  MISUSE(verbus_remote_get(bad, &token, 0, span, NULL), words);
+  MISUSE(verbus_remote_put(bad, &token, 0, span, NULL), words);
+  MISUSE(verbus_remote_batch(bad, NULL, 0, NULL), words);
+  MISUSE(verbus_remote_poll(bad, 1, NULL, NULL), words);
+  MISUSE(verbus_remote_wait_for(bad, 0, 0), words);
+  MISUSE(verbus_wait_set_new(bad, (verbus_wait_set **)&made), words);
+  MISUSE(verbus_wait_set_add(bad, node, 0), words);
+  MISUSE(verbus_wait_set_remove(bad, 0), words);
+  MISUSE(verbus_wait_set_wait(bad, 0, NULL), words);
   if (bad == server && strstr(words, "verbus_server")) return;
   MISUSE(verbus_server_poll(bad, 1, on_request, NULL), words);
   MISUSE(verbus_server_poll_while(bad, 1, NULL, NULL), words);
@@ -111,7 +138,7 @@ static void bad_arguments(void) {
   verbus_node *no_node;
   verbus_subscriber *no_subscriber;
   const char *patterns[] = {"a", NULL};
-  void *twice[VERBUS_WAIT_MAX + 1] = {subscriber, subscriber};
+  void *twice[3] = {subscriber, subscriber};
   static const char too_much[1025];
   int released = 0;
   MISUSE(verbus_node_new_with("shm://a", NULL, 1, NULL, on_release, &released, &no_node), "null pointer");
@@ -138,8 +165,7 @@ static void bad_arguments(void) {
   MISUSE(verbus_publisher_next_position(publisher, NULL), "null");
   OK(verbus_item_position(NULL).stream != 0);
   MISUSE(verbus_wait_any(twice, 2, 0), "twice");
-  MISUSE(verbus_wait_any(twice, 0, 0), "1 to 64");
-  MISUSE(verbus_wait_any(twice, VERBUS_WAIT_MAX + 1, 0), "1 to 64");
+  MISUSE(verbus_wait_any(twice, 0, 0), "1 or more");
   OK(verbus_client_cancel(client, 12345));
 }
 
@@ -221,6 +247,44 @@ static void bad_settings(void) {
   OK(verbus_free(feed) | verbus_free(archive) | verbus_free(confirmations));
 }
 
+static void a_region_is_released_only_when_it_is_free(void) {
+  char *memory = malloc(64);
+  verbus_region *region, *constant;
+  int released = 0;
+  MISUSE(verbus_region_new(NULL, 1, &region), "null pointer");
+  OK(verbus_region_new(memory, 64, &region) | verbus_region_new_read_only("text", 4, &constant));
+  const verbus_span all = {region, 0, 64}, beyond = {region, 1, (size_t)-1}, text = {constant, 0, 4};
+  GIVES(verbus_receive_into(subscriber, 0, beyond), VERBUS_INVALID, "not inside");
+  GIVES(verbus_receive_into(subscriber, 0, text), VERBUS_INVALID, "read-only");
+  GIVES(verbus_receive_into(subscriber, 257, all), VERBUS_TOO_LARGE, "256");
+  MISUSE(verbus_receive_into(publisher, 0, all), "not a subscriber");
+  MISUSE(verbus_cancel_receives(publisher), "not a subscriber");
+  GIVES(verbus_wait(region, 0), 1, "");
+
+  OK(verbus_receive_into(subscriber, 0, all) | verbus_region_is_free(region) | verbus_wait(region, 0));
+  GIVES(verbus_publisher_send_from(publisher, "", 0, all, 0), VERBUS_IN_USE, "written");
+  GIVES(verbus_free(region), VERBUS_IN_USE, "still in use");
+  GIVES(verbus_region_release(region, 1000), VERBUS_TIMED_OUT, "still in use");
+  OK(verbus_cancel_receives(subscriber));
+  OK(verbus_region_release(region, 0) | verbus_free(constant));
+
+  OK(verbus_region_new(memory, 64, &region));
+  OK(verbus_receive_into(server, 0, (verbus_span){region, 0, 64}));
+  OK(verbus_region_release_later(region, on_release, &released));
+  OK(released);
+  OK(verbus_cancel_receives(server));
+  GIVES(released, 1, "");
+  free(memory);
+}
+
+static void a_wait_takes_any_number_of_handles(void) {
+  void *regions[3 * VERBUS_WAIT_MAX + 1] = {node};
+  const size_t count = sizeof regions / sizeof *regions;
+  for (size_t i = 1; i < count; i++) OK(verbus_region_new(NULL, 0, (verbus_region **)&regions[i]));
+  GIVES(verbus_wait_any(regions, count, TIMEOUT), 1, "");
+  for (size_t i = 1; i < count; i++) OK(verbus_free(regions[i]));
+}
+
 int main(int count, char **arguments) {
   const char *all = ">";
   OK(verbus_node_new(arguments[count - 1], &node));
@@ -231,9 +295,11 @@ int main(int count, char **arguments) {
   GIVES(verbus_publisher_wait_for_subscribers(publisher, 1, TIMEOUT), 1, "");
   bad_handles();
   bad_arguments();
+  a_region_is_released_only_when_it_is_free();
   calls_out_of_turn();
   a_reply_is_used_once();
   bad_settings();
+  a_wait_takes_any_number_of_handles();
   OK(verbus_free(node) | verbus_free(publisher) | verbus_free(subscriber) | verbus_free(server) | verbus_free(client));
   puts("passed");
 }

@@ -3,7 +3,9 @@
 #include <poll.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <iostream>
+#include <numeric>
 #include <thread>
 #include <verbus.hpp>
 
@@ -358,6 +360,113 @@ static void what_an_archive_confirms_is_replayed_and_resumed() {
   CHECK(status_of([&] { archive.wait(); }) == VERBUS_CLOSED);
 }
 
+static std::vector<int> counting(size_t count) {
+  std::vector<int> numbers(count);
+  std::iota(numbers.begin(), numbers.end(), 1);
+  return numbers;
+}
+
+static void a_message_goes_from_one_region_into_another() {
+  Pair pair;
+  const std::vector<int> ours = counting(100'000);
+  std::vector<int> theirs(ours.size() + 1);
+  verbus::Region from(ours), into(theirs);
+  pair.feed.receive_into(into.span(sizeof(int), from.size()), 4);
+  pair.source.send_from("head", from);
+  while (!into.is_free()) {
+    CHECK(pair.feed.wait(timeout));
+    pair.feed.poll(1, [&](verbus::Item item) {
+      CHECK(item.bytes().text() == "head" && item.placed()->data() == &theirs[1] && item.placed()->size() == from.size());
+    });
+  }
+  CHECK(theirs[0] == 0 && std::equal(ours.begin(), ours.end(), &theirs[1]) && from.wait(timeout));
+
+  // The region is gone before its message has been read.
+  pair.source.send_from("", verbus::Region(std::vector<char>(50'000, 'x')));
+  CHECK(read(pair.feed, 1) == Story({"a.b " + std::string(50'000, 'x')}));
+}
+
+// A server and its client, which one thread polls in turn.
+struct Service {
+  verbus::Node node{place};
+  verbus::Server server = node.server("work");
+  verbus::Client client = verbus::Node(node.advertised_address()).client("work");
+
+  template <class Serve, class Hear>
+  void exchange(Serve serve, Hear hear) {
+    while (!client.poll(1, hear)) CHECK(server.poll(1, serve) || verbus::wait_any(timeout, server, client));
+  }
+};
+
+static void requests_and_replies_take_loans_and_regions() {
+  Service it;
+  auto loan = it.client.try_loan(3, timeout).value();
+  std::memcpy(loan.data(), "ask", 3);
+  CHECK(status_of([&] { it.client.cancel(0); }) == VERBUS_IN_USE);
+  const uint64_t id = loan.send();
+  it.exchange(
+      [](verbus::Bytes request, verbus::Reply reply) {
+        CHECK(request.text() == "ask" && !reply.placed());
+        std::memcpy(reply.loan(6), "answer", 6);
+        CHECK(status_of([&] { reply.send(""); }) == VERBUS_IN_USE);
+        reply.send_loan();
+      },
+      [&](verbus::Outcome outcome) { CHECK(outcome.id() == id && outcome.reply().text() == "answer"); });
+
+  verbus::Region sent(counting(100'000)), served(std::vector<int>(100'000)), back(std::vector<int>(100'000));
+  it.server.receive_into(served, 2), it.client.receive_into(back, 4);
+  CHECK(it.client.try_request_from("to", sent, timeout));
+  it.exchange(
+      [&](verbus::Bytes header, verbus::Reply reply) {
+        CHECK(header.text() == "to" && reply.placed()->data() == served.data());
+        reply.send_from("from", served);
+      },
+      [&](verbus::Outcome outcome) { CHECK(outcome.reply().text() == "from" && outcome.placed()->size() == sent.size()); });
+  CHECK(std::memcmp(sent.data(), back.data(), sent.size()) == 0);
+}
+
+static void a_token_lets_the_peer_get_and_put_until_it_is_revoked() {
+  Service it;
+  verbus::Region exposed(counting(1000)), own(std::vector<int>(1000));
+  std::optional<verbus::Exposure> exposure;
+  verbus::Token token{};
+  CHECK(it.client.try_request("", timeout));
+  it.exchange(
+      [&](verbus::Bytes, verbus::Reply reply) {
+        exposure = reply.remote().expose(exposed, verbus::Access::read_write);
+        reply.send(verbus::Bytes::of(exposure->token()));
+      },
+      [&](verbus::Outcome outcome) { token = verbus::Token::from(outcome.reply()); });
+
+  auto remote = it.client.remote();
+  remote.wait_for(remote.get(token, 0, own), timeout);
+  CHECK(token.size() == 4000 && own.data<int>()[999] == 1000);
+  const uint64_t id = remote.batch({verbus::put(token, 0, own.span(3996, 4)), verbus::put(token, 3996, own.span(0, 4))});
+  while (!remote.poll(8, [&](const verbus_completion& end) { CHECK(end.id == id && end.status == VERBUS_OK); })) CHECK(remote.wait(timeout));
+  CHECK(status_of([&] { remote.put(token, 1, own); }) == VERBUS_INVALID);
+
+  exposure->revoke();
+  CHECK(exposed.wait(timeout) && exposed.data<int>()[0] == 1000 && exposed.data<int>()[999] == 1);
+  CHECK(status_of([&] { remote.wait_for(remote.get(token, 0, own), timeout); }) == VERBUS_REFUSED);
+}
+
+static void a_wait_set_names_the_ready_handles() {
+  verbus::Node node(place);
+  auto set = node.wait_set();
+  std::vector<verbus::Server> servers;
+  for (uint64_t key = 0; key < 100; key++) set.add(servers.emplace_back(node.server("s" + std::to_string(key))), key);
+  CHECK(status_of([&] { set.add(node, 7); }) == VERBUS_IN_USE);
+  auto client = node.client("s77");
+  client.wait_for_server(timeout);
+  CHECK(client.try_request("", timeout));
+  for (size_t served = 0; !served;) {
+    const auto& keys = set.wait(timeout);
+    CHECK(keys == std::vector<uint64_t>{77});
+    served = servers[77].poll(1, [](verbus::Bytes, verbus::Reply) {});
+  }
+  CHECK(set.remove(77) && !set.remove(77) && set.wait(0s).empty());
+}
+
 // Destroyed after the main thread's locals.
 static std::optional<Pair> lasting;
 
@@ -376,6 +485,10 @@ int main(int count, char** arguments) {
   a_hook_sees_private_data_and_is_released_with_its_node();
   counters_and_events_have_the_names_of_nodes();
   what_an_archive_confirms_is_replayed_and_resumed();
+  a_message_goes_from_one_region_into_another();
+  requests_and_replies_take_loans_and_regions();
+  a_token_lets_the_peer_get_and_put_until_it_is_revoked();
+  a_wait_set_names_the_ready_handles();
   lasting.emplace().source.send("last");
   std::cout << "passed\n";
 }
