@@ -63,7 +63,7 @@ impl Archive {
     ) -> PyResult<Self> {
         let mut archive = verbus_archive::Archive::new(folder)
             .compression(compression.parse().map_err(failed)?)
-            .options(node_options(py, private_data, accept)?);
+            .options(node_options(private_data, accept)?);
         if let Some(address) = serve {
             archive = archive.serve(address);
         }

@@ -10,6 +10,8 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyString};
 use pyo3::{Bound, ffi, intern};
 
+use crate::local::{LARGE, without_gil};
+
 /// Where Python describes a buffer. That may point into itself, so it cannot move.
 pub type View = MaybeUninit<ffi::Py_buffer>;
 
@@ -69,8 +71,8 @@ impl<'a> Buffer<'a> {
         Some(parts.step_by(2).flatten())
     }
 
-    /// The bytes. Another Python thread may change them, so keep the GIL while you hold these.
-    pub fn bytes(&self, _: Python<'_>) -> &[u8] {
+    /// The bytes. Without the GIL another Python thread may change them, so only copy them then.
+    pub fn bytes(&self) -> &[u8] {
         match (&self.rows, self.view.len) {
             (Some(rows), _) => rows,
             (None, 0) => &[],
@@ -122,7 +124,7 @@ impl<'a> Buffer<'a> {
 
 impl Drop for Buffer<'_> {
     fn drop(&mut self) {
-        // SAFETY: it is filled, and lives only within a call from Python.
+        // SAFETY: it is filled, and is dropped within a call from Python.
         unsafe { ffi::PyBuffer_Release(self.view) };
     }
 }
@@ -139,6 +141,16 @@ pub fn with_buffer<R>(
     read(&buffer)
 }
 
+pub fn with_header<R>(
+    header: Option<&Bound<'_, PyAny>>,
+    read: impl FnOnce(&[u8]) -> PyResult<R>,
+) -> PyResult<R> {
+    match header {
+        Some(header) => with_buffer(header, |header| read(header.bytes())),
+        None => read(&[]),
+    }
+}
+
 /// A buffer that may be written, and is stored row by row.
 pub struct Writable<'a>(Buffer<'a>);
 
@@ -152,11 +164,11 @@ impl<'a> Writable<'a> {
         Ok(Self(buffer))
     }
 
-    /// The bytes, for as long as you keep the GIL.
+    /// The bytes. Without the GIL, only copy into them.
     ///
     /// # Safety
     /// Nothing else in Rust refers to them meanwhile, as another buffer that overlaps might.
-    pub unsafe fn bytes_mut(&mut self, _: Python<'_>) -> &mut [u8] {
+    pub unsafe fn bytes_mut(&mut self) -> &mut [u8] {
         match self.len() {
             0 => &mut [],
             // SAFETY: it is `len` contiguous and writable bytes, until it is released.
@@ -175,6 +187,70 @@ impl<'a> Deref for Writable<'a> {
 
     fn deref(&self) -> &Buffer<'a> {
         &self.0
+    }
+}
+
+/// A C-contiguous buffer that stays exported until Python drops this.
+#[pyclass(frozen, module = "verbus", name = "_Export")]
+pub struct Export {
+    // Released before the view that it borrows is freed.
+    buffer: Buffer<'static>,
+    _view: Vec<View>,
+}
+
+// SAFETY: it is only read, and Python drops it with the GIL.
+unsafe impl Send for Export {}
+// SAFETY: as above.
+unsafe impl Sync for Export {}
+
+impl Export {
+    pub fn new(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let mut view = vec![View::uninit()];
+        // SAFETY: the vector's element stays where it is, and outlives the buffer.
+        let place = unsafe { view.as_mut_ptr().as_mut() }.expect("never null");
+        let buffer = Buffer::new(object, place, 0)?;
+        if !buffer.is_in_order(b'C') {
+            let cause = "a region must be contiguous in C order; use numpy.ascontiguousarray(), \
+                         or for an array in Fortran order its transpose";
+            return Err(PyValueError::new_err(cause));
+        }
+        Ok(Self {
+            buffer,
+            _view: view,
+        })
+    }
+
+    pub fn bytes(&self) -> NonNull<[u8]> {
+        let start = NonNull::new(self.buffer.view.buf.cast()).unwrap_or(NonNull::dangling());
+        NonNull::slice_from_raw_parts(start, self.buffer.len())
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        self.buffer.view.readonly != 0
+    }
+}
+
+/// A copy of `bytes`, made without the GIL if they are many.
+#[inline(always)]
+pub fn to_bytes(py: Python<'_>, bytes: &[u8]) -> PyResult<Py<PyBytes>> {
+    match bytes.len() < LARGE {
+        true => Ok(PyBytes::new(py, bytes).unbind()),
+        false => to_large_bytes(py, bytes),
+    }
+}
+
+#[inline(never)]
+fn to_large_bytes(py: Python<'_>, bytes: &[u8]) -> PyResult<Py<PyBytes>> {
+    // SAFETY: given null, Python makes an object with that many bytes, which its maker must write.
+    // No other thread can reach it yet.
+    unsafe {
+        let made = ffi::PyBytes_FromStringAndSize(std::ptr::null(), bytes.len() as _);
+        let made = Bound::from_owned_ptr_or_err(py, made)?;
+        let start = ffi::PyBytes_AsString(made.as_ptr()).cast::<u8>();
+        without_gil(py, || {
+            start.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
+        });
+        Ok(made.cast_into_unchecked().unbind())
     }
 }
 

@@ -13,14 +13,17 @@ use crate::confirmations::Confirmations;
 use crate::local::{Kind, Local, without_gil};
 use crate::node::Node;
 use crate::publisher::Publisher;
+use crate::region::Region;
+use crate::remote::Remote;
 use crate::server::Server;
 use crate::subscriber::Subscriber;
+use crate::wait_set::WaitSet;
 use crate::waiting::{Timeout, Waits, wait};
 
 /// As in a blocking wait: a prompt answer costs less than a sleep.
 const SPIN_FIRST: Duration = Duration::from_micros(20);
 
-fn waitable<'a>(handle: &'a Bound<'_, PyAny>) -> PyResult<RefMut<'a, dyn Waits>> {
+pub fn waitable<'a>(handle: &'a Bound<'_, PyAny>) -> PyResult<RefMut<'a, dyn Waits>> {
     fn erase<T: Waits>(local: &Local<T>) -> PyResult<RefMut<'_, dyn Waits>> {
         Ok(RefMut::map(local.get()?, |handle| handle as _))
     }
@@ -36,8 +39,15 @@ fn waitable<'a>(handle: &'a Bound<'_, PyAny>) -> PyResult<RefMut<'a, dyn Waits>>
         erase(&node.get().0)
     } else if let Ok(confirmations) = handle.cast::<Confirmations>() {
         erase(&confirmations.get().0)
+    } else if let Ok(region) = handle.cast::<Region>() {
+        erase(&region.get().handle)
+    } else if let Ok(remote) = handle.cast::<Remote>() {
+        erase(&remote.get().0)
+    } else if let Ok(set) = handle.cast::<WaitSet>() {
+        erase(&set.get().0)
     } else {
-        let cause = "arm takes subscribers, servers, clients, publishers, nodes and confirmations";
+        let cause = "a wait takes subscribers, servers, clients, publishers, nodes, confirmations, \
+                     regions, remotes and wait sets";
         Err(PyTypeError::new_err(cause))
     }
 }

@@ -47,3 +47,7 @@ pub fn no_reply(error: CallError) -> PyErr {
     };
     raise(class, error)
 }
+
+pub fn is_of(py: Python<'_>, error: &PyErr, class: &str) -> bool {
+    error.get_type(py).name().is_ok_and(|it| it == class)
+}

@@ -7,12 +7,16 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use verbus::{CallError, Error, ErrorKind, Payload, RequestId, Waitable};
 
+use crate::buffer::to_bytes;
 use crate::client::Client;
 use crate::errors::{no_reply, raise};
+use crate::local::{with_gil, without_gil};
+use crate::posted::Posted;
+use crate::region::Span;
 use crate::waiting::{Timeout, Waits};
 
 enum End {
-    Reply(Py<PyBytes>),
+    Reply(PyResult<(Py<PyBytes>, Option<Py<Span>>)>),
     Failed(CallError),
     Cancelled,
 }
@@ -31,11 +35,15 @@ impl Ends {
         py: Python<'_>,
         id: RequestId,
         outcome: Result<Payload<'_>, CallError>,
+        posted: &mut Posted,
     ) {
+        let reply = outcome.as_ref().ok();
+        let len = reply.map_or(0, |it| it.bytes().len());
+        let placed = posted.take(py, len, reply.and_then(Payload::placed));
         // A future that was dropped needs no copy of its reply.
         if let Some(end) = self.0.remove(&id).filter(|end| Arc::strong_count(end) > 1) {
-            let reply = |reply: Payload<'_>| End::Reply(PyBytes::new(py, reply.bytes()).unbind());
-            let _ = end.set(outcome.map_or_else(End::Failed, reply));
+            let reply = |it: Payload<'_>| Ok((to_bytes(py, it.bytes())?, placed?));
+            let _ = end.set(outcome.map(reply).map_or_else(End::Failed, End::Reply));
         }
     }
 }
@@ -53,26 +61,37 @@ impl Drop for Ends {
 pub struct Calls {
     pub client: verbus::Client,
     pub ends: Ends,
+    pub posted: Posted,
 }
 
 impl Calls {
     pub fn new(client: verbus::Client) -> Self {
-        let ends = Ends::default();
-        Self { client, ends }
+        Self {
+            client,
+            ends: Ends::default(),
+            posted: Posted::default(),
+        }
     }
 
     /// Gives their ends to the futures whose requests have ended, and tells `ended` of each.
     pub fn collect(&mut self, py: Python<'_>, mut ended: impl FnMut(RequestId)) {
-        self.client.poll(usize::MAX, |id, outcome| {
-            self.ends.settle(py, id, outcome);
+        let is_quick = self.posted.is_quick();
+        let mut settle = |id, outcome: Result<Payload<'_>, CallError>| {
+            self.ends.settle(py, id, outcome, &mut self.posted);
             ended(id);
-        });
+        };
+        match is_quick {
+            true => self.client.poll(usize::MAX, settle),
+            false => without_gil(py, || {
+                (self.client).poll(usize::MAX, |id, outcome| with_gil(|| settle(id, outcome)))
+            }),
+        };
     }
 }
 
 impl Waits for Calls {
-    fn waitable(&self) -> Option<&dyn Waitable> {
-        Some(&self.client)
+    fn handle(&self) -> &dyn Waitable {
+        &self.client
     }
 }
 
@@ -115,7 +134,8 @@ impl Future {
         let limit = Timeout::new(timeout)?;
         let total = limit.total;
         match self.end_within(py, limit)? {
-            Some(End::Reply(reply)) => Ok(reply.clone_ref(py)),
+            Some(End::Reply(Ok((reply, _)))) => Ok(reply.clone_ref(py)),
+            Some(End::Reply(Err(cause))) => Err(cause.clone_ref(py)),
             Some(End::Failed(cause)) => Err(no_reply(cause.clone())),
             Some(End::Cancelled) => {
                 let cause = "the request was cancelled, and the server may have acted on it";
@@ -125,6 +145,15 @@ impl Future {
                 let cause = format!("the request is still in flight after {total:?}");
                 Err(raise("TimedOutError", cause))
             }
+        }
+    }
+
+    /// Where the rest of the reply went, if in memory that was posted. `result` is then only the header.
+    #[getter]
+    fn placed(&self) -> Option<&Py<Span>> {
+        match self.end.get() {
+            Some(End::Reply(Ok((_, placed)))) => placed.as_ref(),
+            _ => None,
         }
     }
 

@@ -6,8 +6,10 @@ use pyo3::types::PyBytes;
 use pyo3::{IntoPyObjectExt, ffi};
 use verbus::{Item, StreamId};
 
-use crate::buffer::export;
+use crate::buffer::{export, to_bytes};
 use crate::errors::{failed, raise};
+use crate::posted::Posted;
+use crate::region::Span;
 
 pub fn stream_id(stream: u64) -> PyResult<StreamId> {
     StreamId::new(stream).ok_or_else(|| raise("InvalidError", "no stream is 0"))
@@ -74,6 +76,9 @@ pub struct Message {
     stream: u64,
     /// 0 if it has no stamp.
     sent_at_ns: u64,
+    /// Where the rest went, if in memory that was posted. `data` is then only the header.
+    #[pyo3(get)]
+    placed: Option<Py<Span>>,
 }
 
 #[pymethods]
@@ -162,14 +167,19 @@ impl Changed {
 pub struct CaughtUp;
 
 #[inline(always)]
-pub fn to_python<'py>(py: Python<'py>, item: Item<'_>) -> PyResult<Option<Bound<'py, PyAny>>> {
+pub fn to_python<'py>(
+    py: Python<'py>,
+    item: Item<'_>,
+    posted: &mut Posted,
+) -> PyResult<Option<Bound<'py, PyAny>>> {
     let object = match item {
         Item::Message(message) => Message {
-            data: PyBytes::new(py, message.bytes()).unbind(),
+            data: to_bytes(py, message.bytes())?,
             topic: message.topic().into(),
             sequence: message.sequence(),
             stream: message.stream().get(),
             sent_at_ns: message.sent_at_ns().unwrap_or(0),
+            placed: posted.take(py, message.bytes().len(), message.placed())?,
         }
         .into_bound_py_any(py),
         Item::Gap(gap) => Gap {

@@ -10,15 +10,20 @@ mod errors;
 mod future;
 mod history;
 mod items;
+mod loan;
 mod local;
 mod node;
 mod peekable;
+mod posted;
 mod publisher;
+mod region;
+mod remote;
 mod rows;
 mod server;
 mod stats;
 mod subscriber;
 mod threads;
+mod wait_set;
 mod waiting;
 
 use pyo3::prelude::*;
@@ -37,11 +42,15 @@ mod _native {
         items::{
             CaughtUp, Changed, End, Event, Gap, Interrupted, Message, Position, mirror_stream,
         },
+        loan::Loan,
         node::Node,
         publisher::Publisher,
+        region::{Region, Span},
+        remote::{Exposure, Remote, token_size},
         server::{Request, Server},
         stats::{Peer, ProcessStats, Stats, host_stats},
         subscriber::{Messages, Subscriber},
+        wait_set::WaitSet,
     };
 
     #[pymodule_init]

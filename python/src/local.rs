@@ -9,7 +9,10 @@ use pyo3::prelude::*;
 use crate::errors::raise;
 use crate::threads::{self, Owner};
 
-thread_local!(static IS_DETACHED: Cell<bool> = const { Cell::new(false) });
+thread_local! {
+    static IS_DETACHED: Cell<bool> = const { Cell::new(false) };
+    static TO_DROP: RefCell<Vec<Py<PyAny>>> = const { RefCell::new(Vec::new()) };
+}
 
 /// False on verbus's own threads, and inside [`without_gil`].
 pub fn may_have_gil() -> bool {
@@ -24,6 +27,7 @@ pub fn without_gil<R>(py: Python<'_>, work: impl FnOnce() -> R) -> R {
     let work = Unmoved(|| {
         let before = IS_DETACHED.replace(true);
         threads::drop_orphans();
+        let _ = TO_DROP.try_with(RefCell::take);
         let outcome = work();
         IS_DETACHED.set(before);
         outcome
@@ -31,10 +35,44 @@ pub fn without_gil<R>(py: Python<'_>, work: impl FnOnce() -> R) -> R {
     py.detach(move || Unmoved({ work }.0())).0
 }
 
+/// Takes the GIL back for `work`, inside [`without_gil`].
+pub fn with_gil<R>(work: impl FnOnce() -> R) -> R {
+    Python::attach(|_| {
+        let before = IS_DETACHED.replace(false);
+        let outcome = work();
+        IS_DETACHED.set(before);
+        outcome
+    })
+}
+
+/// Drops an object from the middle of verbus's own work, where its finalizers must not run. Without
+/// the GIL, PyO3 defers that already.
+pub fn drop_later(object: Option<Py<PyAny>>) {
+    if may_have_gil() {
+        let _ = TO_DROP.try_with(|objects| objects.borrow_mut().extend(object));
+    }
+}
+
+/// From this size a copy takes longer than handing the GIL over does.
+pub const LARGE: usize = 256 << 10;
+
+/// Runs `work`, which copies `len` bytes, without the GIL if those are many.
+#[inline(always)]
+pub fn copying<R>(py: Python<'_>, len: usize, work: impl FnOnce() -> R) -> R {
+    match len < LARGE {
+        true => work(),
+        false => without_gil(py, work),
+    }
+}
+
 /// What a handle is. Several are closed in this order, so that none waits for a reader that will
 /// never read.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
+    Loan,
+    Exposure,
+    Remote,
+    WaitSet,
     Subscriber,
     Client,
     Confirmations,
@@ -42,6 +80,7 @@ pub enum Kind {
     Server,
     Publisher,
     Node,
+    Region,
     Archive,
     Doorbell,
 }
@@ -49,6 +88,11 @@ pub enum Kind {
 impl Kind {
     fn name(self) -> &'static str {
         match self {
+            Self::Loan => "loan",
+            Self::Exposure => "exposure",
+            Self::Remote => "remote",
+            Self::WaitSet => "wait set",
+            Self::Region => "region",
             Self::Subscriber => "subscriber",
             Self::Client => "client",
             Self::Confirmations => "confirmations object",
@@ -104,7 +148,12 @@ impl<T> Local<T> {
             };
             return Err(self.refuse("WrongThreadError", cause));
         }
-        let busy = |_| self.refuse("InUseError", "is in the middle of a call");
+        let busy = |_| {
+            self.refuse(
+                "InUseError",
+                "is in the middle of a call, or has a loan open",
+            )
+        };
         self.slot.try_borrow_mut().map_err(busy)
     }
 
@@ -112,6 +161,16 @@ impl<T> Local<T> {
     pub fn get(&self) -> PyResult<RefMut<'_, T>> {
         let closed = |_| self.refuse("ClosedError", "is closed");
         RefMut::filter_map(self.slot()?, Option::as_mut).map_err(closed)
+    }
+
+    /// Keeps the handle where it is, and every call out of it, for as long as the result lasts.
+    pub fn hold(&self) -> PyResult<Held> {
+        let guard: Box<dyn Guard + '_> = Box::new(self.slot()?);
+        Ok(Held {
+            // SAFETY: `_slot` keeps what it borrows, and is dropped after it.
+            _guard: unsafe { std::mem::transmute::<Box<dyn Guard + '_>, Box<dyn Guard>>(guard) },
+            _slot: Rc::<RefCell<Option<T>>>::clone(&self.slot),
+        })
     }
 
     /// The handle, unless it has been taken already.
@@ -147,11 +206,21 @@ impl<T> Drop for Local<T> {
         let slot = unsafe { ManuallyDrop::take(&mut self.slot) };
         if !self.owner.is_current() {
             self.owner.hand_back(slot);
-        } else if slot.borrow().is_some() {
+        } else if slot.try_borrow().is_ok_and(|slot| slot.is_some()) {
             // Ending a stream may wait for a subscriber on another Python thread.
             Python::try_attach(|py| without_gil(py, || drop(slot)));
         }
     }
+}
+
+trait Guard {}
+
+impl<T> Guard for RefMut<'_, T> {}
+
+/// A handle that a loan borrows.
+pub struct Held {
+    _guard: Box<dyn Guard>,
+    _slot: Rc<dyn Close>,
 }
 
 pub trait Close {

@@ -12,16 +12,17 @@ use crate::accept::Hook;
 use crate::buffer::with_buffer;
 use crate::client::Client;
 use crate::doorbell::arm;
-use crate::errors::failed;
+use crate::errors::{failed, is_of};
 use crate::future::Calls;
 use crate::history::history;
 use crate::items::Event;
 use crate::local::{Group, Kind, Local, without_gil};
 use crate::peekable::Peekable;
 use crate::publisher::Publisher;
-use crate::server::Server;
+use crate::server::{Server, Serving};
 use crate::stats::Stats;
 use crate::subscriber::Subscriber;
+use crate::wait_set::{Members, WaitSet};
 use crate::waiting::{Timeout, Waits};
 
 /// Makes the publishers, subscribers, servers and clients of one address, for this thread.
@@ -41,8 +42,8 @@ pub struct Open {
 }
 
 impl Waits for Open {
-    fn waitable(&self) -> Option<&dyn Waitable> {
-        Some(&self.node)
+    fn handle(&self) -> &dyn Waitable {
+        &self.node
     }
 }
 
@@ -101,7 +102,7 @@ impl Node {
         private_data: Option<Bound<'_, PyAny>>,
         accept: Option<Bound<'_, PyAny>>,
     ) -> PyResult<Self> {
-        let options = node_options(py, private_data, accept)?;
+        let options = node_options(private_data, accept)?;
         let open = Open {
             node: without_gil(py, || Context::new()?.node_with(address, options))
                 .map_err(failed)?,
@@ -115,6 +116,13 @@ impl Node {
     #[getter]
     fn address(&self) -> PyResult<String> {
         Ok(self.0.get()?.node.address())
+    }
+
+    /// What a peer on another host dials: a wildcard is replaced by one of this host's addresses, and
+    /// it has the options that both ends must share. Make the publisher or the server first.
+    #[getter]
+    fn advertised_address(&self) -> PyResult<String> {
+        self.0.get()?.node.advertised_address().map_err(failed)
     }
 
     /// Gives a mirror's first message this number, as `?first=` does. Call it before `publisher`.
@@ -155,8 +163,10 @@ impl Node {
 
     /// Makes a server of `service`, which is named like a topic.
     fn server(&self, py: Python<'_>, service: &str) -> PyResult<Server> {
-        self.endpoint(py, Kind::Server, |node| node.server(service))
-            .map(Server)
+        self.endpoint(py, Kind::Server, |node| {
+            node.server(service).map(Serving::new)
+        })
+        .map(Server)
     }
 
     /// Makes a client of `service`.
@@ -165,6 +175,12 @@ impl Node {
             node.client(service).map(Calls::new)
         })
         .map(Client)
+    }
+
+    /// Makes a wait set for this thread's handles, of any node.
+    fn wait_set(&self, py: Python<'_>) -> PyResult<WaitSet> {
+        self.endpoint(py, Kind::WaitSet, |node| Ok(Members::new(node.wait_set())))
+            .map(WaitSet)
     }
 
     /// The events since the last call. It works after a close.
@@ -219,19 +235,20 @@ impl Node {
         } else if is_success(cause) {
             self.close(py)
         } else {
-            self.abort(py)
+            // It fails if the exception has left a loan open, and the stream is interrupted anyway.
+            let is_loan = |cause: &PyErr| is_of(py, cause, "InUseError");
+            (self.abort(py)).or_else(|cause| if is_loan(&cause) { Ok(()) } else { Err(cause) })
         }
     }
 }
 
 pub fn node_options(
-    py: Python<'_>,
     private_data: Option<Bound<'_, PyAny>>,
     accept: Option<Bound<'_, PyAny>>,
 ) -> PyResult<NodeOptions> {
     let mut options = NodeOptions::new();
     if let Some(data) = private_data {
-        options = with_buffer(&data, |data| Ok(options.private_data(data.bytes(py))))?;
+        options = with_buffer(&data, |data| Ok(options.private_data(data.bytes())))?;
     }
     if let Some(hook) = accept.map(Hook::start).transpose()? {
         options = options.accept_or_defer(move |peer, data| hook.ask(peer, data));

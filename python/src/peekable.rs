@@ -1,17 +1,43 @@
 //! A subscriber that can leave one item for the next call. A poll can stop only after an item, and
 //! `receive_into` must stop before one that is not a row.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+
+use pyo3::Python;
 use verbus::{Item, Message, OwnedItem, Position, Start, Waitable};
 
+use crate::local::{with_gil, without_gil};
+use crate::posted::Posted;
 use crate::waiting::Waits;
 
 /// After a shorter poll, another would keep the first messages waiting for a slow stream.
 const FULL_POLL: usize = 64;
 
+thread_local! {
+    /// The keys, in wait sets, of the subscribers that have a peeked item.
+    static PEEKED: RefCell<BTreeSet<u64>> = const { RefCell::new(BTreeSet::new()) };
+}
+
+pub fn peeked(is_wanted: impl Fn(u64) -> bool) -> Vec<u64> {
+    PEEKED.with_borrow(|keys| keys.iter().copied().filter(|key| is_wanted(*key)).collect())
+}
+
+/// A key's place in `PEEKED`.
+struct Listed(u64);
+
+impl Drop for Listed {
+    fn drop(&mut self) {
+        let _ = PEEKED.try_with(|keys| keys.borrow_mut().remove(&self.0));
+    }
+}
+
 pub struct Peekable {
     pub subscriber: verbus::Subscriber,
     /// The item at which `take_while` stopped. It comes first.
     peeked: Option<OwnedItem>,
+    listed: Option<Listed>,
+    pub posted: Posted,
     /// Whether `receive_into` has passed an end since it last returned 0.
     pub has_seen_end: bool,
 }
@@ -21,20 +47,39 @@ impl Peekable {
         Self {
             subscriber,
             peeked: None,
+            listed: None,
+            posted: Posted::default(),
             has_seen_end: false,
         }
     }
 
     #[inline(always)]
-    pub fn poll_while(&mut self, limit: usize, mut handle: impl FnMut(Item<'_>) -> bool) {
-        match self.peeked {
-            None => _ = self.subscriber.poll_while(limit, handle),
-            Some(_) => self.take_peeked(&mut handle),
+    pub fn poll_while(
+        &mut self,
+        py: Python<'_>,
+        limit: usize,
+        mut handle: impl FnMut(Item<'_>, &mut Posted) -> bool,
+    ) {
+        if self.peeked.is_some() || !self.posted.is_quick() {
+            return self.poll_slowly(py, limit, &mut handle);
         }
+        let posted = &mut self.posted;
+        self.subscriber.poll_while(
+            limit,
+            #[inline(always)]
+            |item| handle(item, posted),
+        );
     }
 
     #[cold]
-    fn take_peeked(&mut self, handle: &mut dyn FnMut(Item<'_>) -> bool) {
+    fn poll_slowly(
+        &mut self,
+        py: Python<'_>,
+        limit: usize,
+        handle: &mut dyn FnMut(Item<'_>, &mut Posted) -> bool,
+    ) {
+        let mut handle = |item: Item<'_>| handle(item, &mut self.posted);
+        self.listed = None;
         match self.peeked.take() {
             Some(OwnedItem::Message(message)) => handle(Item::Message(message.as_message())),
             Some(OwnedItem::Gap(gap)) => handle(Item::Gap(gap)),
@@ -42,8 +87,19 @@ impl Peekable {
             Some(OwnedItem::Interrupted(stream)) => handle(Item::Interrupted(stream)),
             Some(OwnedItem::Changed(from)) => handle(Item::Changed(from)),
             Some(OwnedItem::CaughtUp) => handle(Item::CaughtUp),
-            _ => false,
+            _ => without_gil(py, || {
+                (self.subscriber).poll_while(limit, |item| with_gil(|| handle(item))) > 0
+            }),
         };
+    }
+
+    /// Has wait sets report it under `key` for as long as it has a peeked item.
+    pub fn list_if_peeked(&mut self, key: u64) {
+        self.listed = None;
+        if self.peeked.is_some() {
+            PEEKED.with_borrow_mut(|keys| keys.insert(key));
+            self.listed = Some(Listed(key));
+        }
     }
 
     /// Offers `take` up to `limit` of the messages that have arrived, each with its index, and
@@ -92,6 +148,7 @@ impl Peekable {
             OwnedItem::Message(message) => !self.subscriber.matches(message.topic()),
             item => matches!(item, OwnedItem::Changed(_)),
         });
+        self.listed.take_if(|_| self.peeked.is_none());
         Ok(())
     }
 
@@ -142,7 +199,11 @@ fn keep(peeked: &mut Option<OwnedItem>, item: Item<'_>) {
 }
 
 impl Waits for Peekable {
-    fn waitable(&self) -> Option<&dyn Waitable> {
-        self.peeked.is_none().then_some(&self.subscriber)
+    fn handle(&self) -> &dyn Waitable {
+        &self.subscriber
+    }
+
+    fn is_ready(&self) -> bool {
+        self.peeked.is_some()
     }
 }

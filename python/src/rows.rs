@@ -6,6 +6,7 @@ use verbus::{Message, OwnedMessage};
 
 use crate::buffer::{Buffer, Writable};
 use crate::errors::raise;
+use crate::local::copying;
 use crate::peekable::Peekable;
 
 /// A stream and a sequence number.
@@ -102,13 +103,13 @@ impl<'a> Table<'a> {
     /// Copies the messages that have arrived into the first rows, and returns how many.
     pub fn fill(&mut self, py: Python<'_>, subscriber: &mut Peekable) -> usize {
         let (len, topic_len) = (self.row_len, self.topic_len());
-        // SAFETY: `new` has checked that they do not overlap, and no Python code runs meanwhile.
+        // SAFETY: `new` has checked that they do not overlap.
         let (data, mut positions, mut topics, mut stamps) = unsafe {
             (
-                self.data.bytes_mut(py),
-                self.positions.as_mut().map(|it| it.bytes_mut(py)),
-                self.topics.as_mut().map(|it| it.bytes_mut(py)),
-                self.stamps.as_mut().map(|it| it.bytes_mut(py)),
+                self.data.bytes_mut(),
+                self.positions.as_mut().map(|it| it.bytes_mut()),
+                self.topics.as_mut().map(|it| it.bytes_mut()),
+                self.stamps.as_mut().map(|it| it.bytes_mut()),
             )
         };
         let has_columns = positions.is_some() || topics.is_some() || stamps.is_some();
@@ -141,7 +142,8 @@ impl<'a> Table<'a> {
                         stamps.as_chunks_mut::<STAMP_LEN>().0[row] = stamp.to_ne_bytes();
                     }
                 }
-                data[row * len..][..len].copy_from_slice(message.bytes());
+                let place = &mut data[row * len..][..len];
+                copying(py, len, || place.copy_from_slice(message.bytes()));
                 true
             },
         )

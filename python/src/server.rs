@@ -6,17 +6,65 @@ use std::time::Instant;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
-use verbus::Reply;
+use verbus::{Payload, Reply, Waitable};
 
-use crate::buffer::{export, with_buffer};
+use crate::buffer::{export, to_bytes, with_buffer, with_header};
 use crate::errors::{not_sent, raise};
-use crate::local::{Kind, Local};
+use crate::loan::{Loan, Space};
+use crate::local::{Held, Kind, Local, copying, with_gil, without_gil};
+use crate::posted::Posted;
+use crate::region::Span;
+use crate::remote::Remote;
 use crate::stats::Peer;
-use crate::waiting::Timeout;
+use crate::waiting::{Timeout, Waits};
 
 /// Answers the requests for one service. Iterating gives them, for ever.
 #[pyclass(frozen, module = "verbus")]
-pub struct Server(pub Local<verbus::Server>);
+pub struct Server(pub Local<Serving>);
+
+pub struct Serving {
+    server: verbus::Server,
+    posted: Posted,
+}
+
+impl Serving {
+    pub fn new(server: verbus::Server) -> Self {
+        let posted = Posted::default();
+        Self { server, posted }
+    }
+
+    fn next(&mut self, py: Python<'_>) -> PyResult<Option<Request>> {
+        let (is_quick, mut next) = (self.posted.is_quick(), None);
+        let mut keep = |request: Payload<'_>, reply| {
+            let (placed, data) = (
+                self.posted
+                    .take(py, request.bytes().len(), request.placed()),
+                to_bytes(py, request.bytes()),
+            );
+            next = Some((placed, data, reply));
+        };
+        match is_quick {
+            true => self.server.poll(1, keep),
+            false => without_gil(py, || {
+                (self.server).poll(1, |request, reply| with_gil(|| keep(request, reply)))
+            }),
+        };
+        let Some((placed, data, reply)) = next else {
+            return Ok(None);
+        };
+        Ok(Some(Request {
+            data: data?,
+            placed: placed?,
+            reply: Local::new(py, Kind::Request, reply),
+        }))
+    }
+}
+
+impl Waits for Serving {
+    fn handle(&self) -> &dyn Waitable {
+        &self.server
+    }
+}
 
 #[pymethods]
 impl Server {
@@ -24,22 +72,29 @@ impl Server {
     #[pyo3(signature = (timeout=None))]
     fn receive(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Request> {
         let mut limit = Timeout::new(timeout)?;
-        let request = limit.retry(py, &self.0, |server| {
-            let mut next = None;
-            server.poll(1, |request, reply| {
-                next = Some(Request {
-                    data: PyBytes::new(py, request.bytes()).unbind(),
-                    reply: Local::new(py, Kind::Request, reply),
-                });
-            });
-            Ok(next)
-        })?;
+        let request = limit.retry(py, &self.0, |serving| serving.next(py))?;
         request.ok_or_else(|| {
             raise(
                 "TimedOutError",
                 format!("no request came in {:?}", limit.total),
             )
         })
+    }
+
+    /// Posts a region or a span for a request, as `Subscriber.post` does for a message.
+    #[pyo3(signature = (memory, header_size=0))]
+    fn post(&self, memory: &Bound<'_, PyAny>, header_size: usize) -> PyResult<()> {
+        let Serving { server, posted } = &mut *self.0.get()?;
+        posted.add(Span::of(memory)?, |id, span| {
+            server.receive_into(id, header_size, span)
+        })
+    }
+
+    /// Takes back all that is posted.
+    fn cancel_posts(&self) -> PyResult<()> {
+        let Serving { server, posted } = &mut *self.0.get()?;
+        posted.cancel(server.cancel_receives());
+        Ok(())
     }
 
     /// Delivers the replies that were sent, and stops serving.
@@ -70,7 +125,21 @@ impl Server {
 pub struct Request {
     #[pyo3(get)]
     data: Py<PyBytes>,
+    /// Where the rest went, if in memory that was posted. `data` is then only the header.
+    #[pyo3(get)]
+    placed: Option<Py<Span>>,
     reply: Local<Reply>,
+}
+
+impl Space for verbus::ReplyLoan {
+    fn bytes(&mut self) -> &mut [u8] {
+        self
+    }
+
+    fn send(self: Box<Self>, owner: &Bound<'_, PyAny>, _: Option<Held>) -> PyResult<Py<PyAny>> {
+        copying(owner.py(), self.len(), || verbus::ReplyLoan::send(*self));
+        Ok(owner.py().None())
+    }
 }
 
 fn answered() -> PyErr {
@@ -105,8 +174,35 @@ impl Request {
     /// Answers with a copy of any contiguous buffer. Never waits.
     fn reply(&self, py: Python<'_>, data: &Bound<'_, PyAny>) -> PyResult<()> {
         with_buffer(data, |data| {
-            self.take_reply()?.send(data.bytes(py)).map_err(not_sent)
+            let (reply, bytes) = (self.take_reply()?, data.bytes());
+            copying(py, bytes.len(), || reply.send(bytes)).map_err(not_sent)
         })
+    }
+
+    /// Answers with a header and then a region or a span, as `Publisher.send_from` sends them.
+    #[pyo3(signature = (memory, header=None))]
+    fn reply_from(
+        &self,
+        memory: &Bound<'_, PyAny>,
+        header: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<()> {
+        let (py, span) = (memory.py(), Span::of(memory)?);
+        let (len, span) = (span.size, span.to_read()?);
+        with_header(header, |header| {
+            let reply = self.take_reply()?;
+            copying(py, len, || reply.send_from(header, &span)).map_err(not_sent)
+        })
+    }
+
+    /// Lends the space for a reply of `size` bytes. Discarding the loan answers with an error.
+    fn loan(this: &Bound<'_, Self>, size: usize) -> PyResult<Loan> {
+        let loan = this.get().take_reply()?.loan(size).map_err(not_sent)?;
+        Ok(Loan::new(this, loan, None))
+    }
+
+    /// The connection on which it came, for get and put. Ask before answering.
+    fn remote(&self, py: Python<'_>) -> PyResult<Remote> {
+        Ok(Remote::new(py, self.unanswered()?.remote()))
     }
 
     /// Makes the client raise FailedError.

@@ -43,6 +43,12 @@ impl Peer {
         self.0.name.as_deref()
     }
 
+    /// Whether it uses shared memory, by `shm://` or by `?local=shm`.
+    #[getter]
+    fn is_shm(&self) -> bool {
+        self.0.is_shm
+    }
+
     fn __repr__(&self) -> String {
         format!("<Peer {}>", self.0)
     }
@@ -119,7 +125,7 @@ macro_rules! stats_with {
 stats_with! {
     messages_sent bytes_sent messages_received bytes_received back_pressured lag lost reconnects
     late_replies frames_sent frames_received inline_sends remote_reads receiver_not_ready naks_sent
-    naks_received repairs duplicates foreign expired
+    naks_received repairs duplicates foreign expired bytes_copied gets puts bytes_transferred
 }
 
 /// The counters of one process.

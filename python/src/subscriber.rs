@@ -13,7 +13,9 @@ use crate::errors::{failed, raise};
 use crate::items::{CaughtUp, End, Gap, Interrupted, Message, to_python};
 use crate::local::Local;
 use crate::peekable::Peekable;
+use crate::region::Span;
 use crate::rows::Table;
+use crate::wait_set::key_of;
 use crate::waiting::Timeout;
 
 /// Receives the messages that match its patterns. Iterating gives every item, for ever.
@@ -77,9 +79,10 @@ fn poll<'py>(
     // Boxed, because moving a whole `PyResult` about is slow.
     let mut failure = None;
     subscriber.poll_while(
+        py,
         limit,
         #[inline(always)]
-        |item| match to_python(py, item) {
+        |item, posted| match to_python(py, item, posted) {
             Ok(object) => {
                 object.into_iter().for_each(&mut keep);
                 true
@@ -159,7 +162,7 @@ impl Subscriber {
     /// one 64-bit integer.
     #[pyo3(signature = (array, timeout=None, *, size=None, positions=None, topics=None, sent_at_ns=None))]
     fn receive_into(
-        &self,
+        this: &Bound<'_, Self>,
         array: &Bound<'_, PyAny>,
         timeout: Option<f64>,
         size: Option<usize>,
@@ -173,9 +176,32 @@ impl Subscriber {
         let topics = topics.map(|it| Writable::new(it, third)).transpose()?;
         let stamps = sent_at_ns.map(|it| Writable::new(it, fourth)).transpose()?;
         let mut table = Table::new(data, size, positions, topics, stamps)?;
-        self.await_some(py, &Timeout::new(timeout)?, |subscriber| {
-            fill(py, subscriber, &mut table)
-        })
+        if !this.get().0.get()?.posted.is_empty() {
+            let cause = "memory is posted, so rows would lack what is placed there; use receive()";
+            return Err(raise("InUseError", cause));
+        }
+        this.get()
+            .await_some(py, &Timeout::new(timeout)?, |subscriber| {
+                let rows = fill(py, subscriber, &mut table);
+                subscriber.list_if_peeked(key_of(this));
+                rows
+            })
+    }
+
+    /// Posts a region or a span to receive into. The next message that is longer than `header_size`,
+    /// and whose rest fits, goes in the oldest: its `data` is the header, and `placed` is the rest.
+    #[pyo3(signature = (memory, header_size=0))]
+    fn post(&self, memory: &Bound<'_, PyAny>, header_size: usize) -> PyResult<()> {
+        let own = &mut *self.0.get()?;
+        let post = |id, span| own.subscriber.receive_into(id, header_size, span);
+        own.posted.add(Span::of(memory)?, post)
+    }
+
+    /// Takes back all that is posted.
+    fn cancel_posts(&self) -> PyResult<()> {
+        let own = &mut *self.0.get()?;
+        own.posted.cancel(own.subscriber.cancel_receives());
+        Ok(())
     }
 
     /// Iterates over messages until every publisher is done, and raises if any are lost.

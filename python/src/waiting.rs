@@ -16,13 +16,22 @@ const TIMEOUT_MAX: Duration = Duration::from_secs(100 * 365 * 86_400);
 
 /// A handle that a call can wait on.
 pub trait Waits {
+    fn handle(&self) -> &dyn Waitable;
+
+    /// Whether it has something of which its handle does not know.
+    fn is_ready(&self) -> bool {
+        false
+    }
+
     /// `None` if it is ready already.
-    fn waitable(&self) -> Option<&dyn Waitable>;
+    fn waitable(&self) -> Option<&dyn Waitable> {
+        (!self.is_ready()).then(|| self.handle())
+    }
 }
 
 impl<T: Waitable> Waits for T {
-    fn waitable(&self) -> Option<&dyn Waitable> {
-        Some(self)
+    fn handle(&self) -> &dyn Waitable {
+        self
     }
 }
 

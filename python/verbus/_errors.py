@@ -16,7 +16,7 @@ class UnsupportedError(Error):
 
 
 class InUseError(Error):
-    """Someone else has the address, lane, service or handle."""
+    """Someone else has the address, lane, service or handle, or a region or a loan is in use."""
 
 
 class ExhaustedError(Error):

@@ -8,19 +8,30 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar
 
 from . import _native
-from ._errors import BackPressuredError, Error, NeverSentError, TimedOutError
-from ._native import Event, Message, Position, Request, Stats, Totals
+from ._errors import BackPressuredError, Error, InUseError, NeverSentError, TimedOutError
+from ._native import Event, Exposure, Future, Loan, Message, Position, Region, Request, Stats, Totals
 from ._watcher import Watcher
 
 if TYPE_CHECKING:
-    from ._native import _Accept, _Bytes, _Handle, _Item, _Start
+    from ._native import _Accept, _Bytes, _Handle, _Item, _Memory, _Start, _Transfer
 
-__all__ = ["Archive", "Client", "Confirmations", "Messages", "Node", "Publisher", "Server", "Subscriber"]
+__all__ = [
+    "Archive",
+    "Client",
+    "Confirmations",
+    "Messages",
+    "Node",
+    "Publisher",
+    "Remote",
+    "Server",
+    "Subscriber",
+    "WaitSet",
+]
 
 # A task that never has to wait lets the others run after this many calls.
 _CALLS_PER_YIELD = 64
@@ -31,6 +42,7 @@ _ARCHIVE_POLL_SECONDS = 0.05
 _T = TypeVar("_T")
 _H = TypeVar("_H", bound="_Handle")
 _C = TypeVar("_C", _native.Subscriber, _native.Server, _native.Client, _native.Confirmations)
+_R = TypeVar("_R", _native.Subscriber, _native.Server, _native.Client)
 
 
 class _Wrapper(Generic[_H]):
@@ -84,6 +96,18 @@ class _Closing(_Wrapper[_C]):
         Watcher.note_change()
 
 
+class _Receiving(_Closing[_R]):
+    def post(self, memory: _Memory, header_size: int = 0) -> None:
+        """Posts a region or a span to receive into, as `verbus.Subscriber.post` does."""
+        self._handle.post(memory, header_size)
+        Watcher.note_change()
+
+    def cancel_posts(self) -> None:
+        """Takes back all that is posted."""
+        self._handle.cancel_posts()
+        Watcher.note_change()
+
+
 class Publisher(_Wrapper[_native.Publisher]):
     """Sends the messages of one topic. Sends that wait for room go in the order in which they began."""
 
@@ -95,6 +119,16 @@ class Publisher(_Wrapper[_native.Publisher]):
         """Sends a copy of any contiguous buffer, once there is room."""
         async with self._queue:
             await self._retry(self._handle.send, data, 0)
+
+    async def send_from(self, memory: _Memory, header: _Bytes | None = None) -> None:
+        """Sends a header and then a region or a span, once there is room. See `Node.wait_until_free`."""
+        async with self._queue:
+            await self._retry(self._handle.send_from, memory, header, 0)
+
+    async def loan(self, size: int) -> Loan[None]:
+        """Lends the space for a message. End the loan before the next `await`: other sends raise meanwhile."""
+        async with self._queue:
+            return await self._retry(self._handle.loan, size, 0)
 
     async def send_rows(self, array: _Bytes, *, size: int | None = None, start: int = 0) -> None:
         """Sends each row as a message. If it is cancelled, `next_position` shows how far it came."""
@@ -128,7 +162,7 @@ class Publisher(_Wrapper[_native.Publisher]):
         return self._handle.subscribers
 
 
-class Subscriber(_Closing[_native.Subscriber]):
+class Subscriber(_Receiving[_native.Subscriber]):
     """Receives the messages that match its patterns. `async for` gives every item, for ever."""
 
     async def receive(self) -> _Item:
@@ -214,12 +248,16 @@ class Messages:
         return message
 
 
-class Server(_Closing[_native.Server]):
+class Server(_Receiving[_native.Server]):
     """Answers the requests for one service. `async for` gives them, for ever."""
 
     async def receive(self) -> Request:
         """The next request. Any task may answer it, at once or later."""
         return await self._retry(self._handle.receive, 0)
+
+    def remote(self, request: Request) -> Remote:
+        """The connection on which an unanswered request came, for get and put."""
+        return Remote(self._node, request.remote())
 
     def __aiter__(self) -> Self:
         return self
@@ -227,7 +265,7 @@ class Server(_Closing[_native.Server]):
     __anext__ = receive
 
 
-class Client(_Closing[_native.Client]):
+class Client(_Receiving[_native.Client]):
     """Sends requests to one service, for any number of tasks at once. Nothing is ever sent twice."""
 
     def __init__(self, node: _native.Node, handle: _native.Client) -> None:
@@ -238,12 +276,35 @@ class Client(_Closing[_native.Client]):
 
     async def call(self, data: _Bytes, timeout: float | None = 5.0, *, key: int | None = None) -> bytes:
         """Sends a request, and returns its reply. If it is cancelled, the server may still act."""
+        if self._handle._has_posted:
+            raise InUseError(
+                "memory is posted, so a reply may be placed there; use request(), whose future has `placed`"
+            )
+        return (await self._request(data, None, timeout, key)).result()
+
+    async def request(self, data: _Bytes, timeout: float | None = 5.0, *, key: int | None = None) -> Future:
+        """The same, but it returns the Future once that has ended, for its `result()` and `placed`."""
+        return await self._request(data, None, timeout, key)
+
+    async def request_from(
+        self, memory: _Memory, header: _Bytes | None = None, timeout: float | None = 5.0, *, key: int | None = None
+    ) -> Future:
+        """The same with a header and then a region or a span."""
+        return await self._request(header, memory, timeout, key)
+
+    def remote(self, *, key: int | None = None) -> Remote:
+        """The connection that a request with `key` would take, for get and put. Await `wait_for_server` first."""
+        return Remote(self._node, self._handle.remote(key=key))
+
+    async def _request(
+        self, data: _Bytes | None, memory: _Memory | None, timeout: float | None, key: int | None
+    ) -> Future:
         if not self._ends:
             # It may have lost its server while it was idle.
             self._handle._collect()
-        future = None if self._queued else self._handle._try_request(data, timeout, key)
+        future = None if self._queued else self._handle._try_request(data, memory, timeout, key)
         if future is None:
-            future = await self._request_with_room(data, timeout, key)
+            future = await self._request_with_room(data, memory, timeout, key)
         watcher = Watcher.of(self._node)
         ended = self._ends[future._id] = watcher.loop.create_future()
         watcher.watch(self._handle, self._collect_and_watch)
@@ -254,7 +315,7 @@ class Client(_Closing[_native.Client]):
             future.cancel()
             if not self._ends or ended.cancelled():
                 self._rewatch(watcher)
-        return future.result()
+        return future
 
     async def wait_for_server(self) -> int:
         """Waits until every lane of the server is connected, and returns how many there are."""
@@ -267,7 +328,9 @@ class Client(_Closing[_native.Client]):
 
         return await self._until(attempt)
 
-    async def _request_with_room(self, data: _Bytes, timeout: float | None, key: int | None) -> _native.Future:
+    async def _request_with_room(
+        self, data: _Bytes | None, memory: _Memory | None, timeout: float | None, key: int | None
+    ) -> Future:
         """Calls queue here in order, so that a reply wakes one of them and not all."""
         watcher = Watcher.of(self._node)
         deadline = None if timeout is None else watcher.loop.time() + timeout
@@ -275,10 +338,10 @@ class Client(_Closing[_native.Client]):
         try:
             async with asyncio.timeout_at(deadline), self._queue:
                 while (left := None if deadline is None else deadline - watcher.loop.time()) is None or left > 0:
-                    if future := self._handle._try_request(data, left, key):
+                    if future := self._handle._try_request(data, memory, left, key):
                         return future
                     self._collect()
-                    if future := self._handle._try_request(data, left, key):
+                    if future := self._handle._try_request(data, memory, left, key):
                         return future
                     await watcher.ready(self._handle)
         except TimeoutError:
@@ -304,6 +367,75 @@ class Client(_Closing[_native.Client]):
 
     def _rewatch(self, watcher: Watcher) -> None:
         (watcher.watch if self._ends else watcher.unwatch)(self._handle, self._collect_and_watch)
+
+
+class Remote(_Wrapper[_native.Remote]):
+    """Get and put on one connection, for any number of tasks. A cancelled transfer goes on until its region is free."""
+
+    # The loop keeps only weak references to its tasks.
+    _abandoned: set[asyncio.Task[None]] = set()
+
+    def expose(self, memory: _Memory, access: Literal["r", "w", "rw"] = "r") -> Exposure:
+        """Lets the peer get, put or both. Keep the result: the token is revoked when that is collected."""
+        return self._handle.expose(memory, access)
+
+    async def get(self, token: _Bytes, memory: _Memory, offset: int = 0) -> None:
+        """Fills a region or a span from `offset` bytes into what `token` names."""
+        await self.batch(gets=[(token, memory, offset)])
+
+    async def put(self, token: _Bytes, memory: _Memory, offset: int = 0) -> None:
+        """The same from a region or a span to the peer's memory."""
+        await self.batch(puts=[(token, memory, offset)])
+
+    async def batch(self, *, gets: Sequence[_Transfer] = (), puts: Sequence[_Transfer] = ()) -> None:
+        """Does several at once, each given as `(token, memory, offset)`, and raises the first error."""
+        started = self._handle.start(gets=gets, puts=puts)
+        try:
+            await self._retry(self._handle.wait_for, started, 0)
+        except asyncio.CancelledError:
+            # A completion that nobody takes would keep the connection ready for ever.
+            task = asyncio.create_task(self._discard(started))
+            self._abandoned.add(task)
+            task.add_done_callback(self._abandoned.discard)
+            raise
+
+    async def _discard(self, started: int) -> None:
+        with contextlib.suppress(Error):
+            await self._retry(self._handle.wait_for, started, 0)
+
+    @property
+    def is_connected(self) -> bool:
+        return self._handle.is_connected
+
+
+class WaitSet(_Wrapper[_native.WaitSet]):
+    """Lets one task wait for any number of subscribers and servers, at a cost that follows the ready ones."""
+
+    def __init__(self, node: _native.Node) -> None:
+        super().__init__(node, node.wait_set())
+        self._members: dict[_Handle, Subscriber | Server] = {}
+
+    def add(self, member: Subscriber | Server) -> None:
+        self._handle.add(member._handle)
+        self._members[member._handle] = member
+        Watcher.note_change()
+
+    def remove(self, member: Subscriber | Server) -> bool:
+        self._members.pop(member._handle, None)
+        return self._handle.remove(member._handle)
+
+    async def wait(self) -> list[Any]:
+        """Waits until some are ready, and returns them."""
+
+        def attempt() -> list[Any]:
+            if ready := self._handle.wait(0):
+                return [self._members[handle] for handle in ready]
+            raise TimedOutError
+
+        return await self._retry(attempt)
+
+    def __len__(self) -> int:
+        return len(self._handle)
 
 
 class Confirmations(_Closing[_native.Confirmations]):
@@ -399,6 +531,10 @@ class Node(_Wrapper[_native.Node]):
     def address(self) -> str:
         return self._node.address
 
+    @property
+    def advertised_address(self) -> str:
+        return self._node.advertised_address
+
     def set_first(self, number: int) -> None:
         self._node.set_first(number)
 
@@ -423,6 +559,14 @@ class Node(_Wrapper[_native.Node]):
 
     def client(self, service: str) -> Client:
         return Client(self._node, self._node.client(service))
+
+    def wait_set(self) -> WaitSet:
+        return WaitSet(self._node)
+
+    async def wait_until_free(self, region: Region) -> None:
+        """Waits until no send, receive, transfer or exposure of any node is using `region`."""
+        while not region.is_free:
+            await Watcher.of(self._node).ready(region)
 
     def stats(self) -> list[Stats]:
         return self._node.stats()
