@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import cells
+import large
 from cells import Cell
 
 SIZES = {32: "32 B", 200: "200 B", 4096: "4 KiB", 1 << 20: "1 MiB"}
@@ -52,7 +53,7 @@ def parse() -> argparse.Namespace:
         parser.add_argument(flag, type=words, default=default or choices, metavar="LIST", help=about)
 
     parser.add_argument("programs", type=Path, help=argparse.SUPPRESS)
-    add_list("--works", [*cells.WORKS, "queued"])
+    add_list("--works", [*cells.WORKS, "queued", "large"])
     add_list("--fabrics", cells.FABRICS, ["shm", "tcp", "udp", "multicast"])
     add_list("--languages", list(cells.LANGUAGES))
     add_list("--sizes", list(SIZES))
@@ -139,6 +140,12 @@ def print_tables(results: dict[str, Any]) -> None:
         ratios = statistics.quantiles((ours / theirs for ours, theirs in it["rounds"]), method="inclusive")
         low, middle, high = map(digits, ratios)
         print(f"| {it['work']} | {ours} | {it['against']} {theirs} | {middle} ({low} to {high}) |")
+    if rates := results.get("large"):
+        print(f"\n| Python on TCP, 1 MiB | GB/s | Ratio to {large.PEER} (quartiles) |\n|---|---|---|")
+        for style, rounds in rates.items():
+            each = (ours / theirs for ours, theirs in zip(rounds, rates[large.PEER], strict=True))
+            low, middle, high = statistics.quantiles(each, method="inclusive")
+            print(f"| {style} | {statistics.median(rounds) / 1e9:.2f} | {middle:.2f} ({low:.2f} to {high:.2f}) |")
 
 
 def main() -> None:
@@ -160,6 +167,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["VERBUS_DIR"] = folder
         results["cells"] = measure(flags)
+        if "large" in flags.works:
+            results["large"] = large.measure()
         if "queued" in flags.works:
             # Only now, since NumPy starts threads.
             import queued
