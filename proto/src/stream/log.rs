@@ -3,10 +3,6 @@
 //! There is one log for a stream however many subscribers it has. Each has a
 //! [`Cursor`](crate::stream::cursor::Cursor) into it.
 
-#[path = "block.rs"]
-mod block;
-pub use block::{Block, Part};
-
 use std::collections::VecDeque;
 use std::sync::Arc;
 

@@ -2,7 +2,6 @@
 
 use super::record::{self, BODY_LEN_MAX, HEADER_LEN, Kind, Malformed, Record, footprint};
 use crate::memory;
-pub use crate::stream::log::Part;
 
 /// What comes before the body of a record that is in two pieces.
 #[derive(Debug, Clone, Copy)]

@@ -10,7 +10,6 @@ use verbus_mempool::user::Span;
 use verbus_proto::retransmit::group::Progress;
 use verbus_proto::stream::LostSession;
 use verbus_proto::stream::decoder::FAST_LEN_MAX;
-use verbus_proto::stream::log::Block;
 use verbus_proto::wire::SessionInfo;
 pub use verbus_proto::wire::bulk::OFFER_LEN_MAX;
 use verbus_proto::wire::record;
@@ -197,18 +196,6 @@ pub trait Fabric: Send {
     /// Says that the link's peer has been accepted, and whether anything reads its frames. Until
     /// then the fabric spends no more on it than on a half-open connection.
     fn admit(&mut self, _link: LinkId, _is_read: bool) {}
-
-    /// Whether the link sends this block's record as a frame, from where it lies. If not, the
-    /// caller copies it into claims.
-    fn can_lend(&mut self, _link: LinkId, _block: &Block) -> bool {
-        false
-    }
-
-    /// Commits such a block, and keeps it until the peer has fetched it. False means what `None`
-    /// from [`Fabric::claim`] does.
-    fn lend(&mut self, _link: LinkId, _block: &Arc<Block>) -> bool {
-        false
-    }
 
     /// Whether the link would move `body` from where it lies. If not, the caller copies it into claims.
     fn can_offer(&mut self, _link: LinkId, _body: &Span) -> bool {
