@@ -221,14 +221,18 @@ impl Owner {
     }
 
     fn lend(&self, range: Range<usize>, kind: u64) -> Option<Span> {
-        let [readers, writers] = &mut *lock(&self.0.claims);
-        let uses = self.0.uses.load(Acquire);
-        let (same, others, has_others) = match kind {
-            READER => (readers, writers, uses >= WRITER),
-            _ => (writers, readers, !uses.is_multiple_of(WRITER)),
-        };
-        let is_clear = !has_others || !others.overlap(&range);
-        is_clear.then(|| Span::new(&self.0, same.add(range.clone()), range, kind))
+        let other = if kind == READER { WRITER } else { READER };
+        (!self.is_lent(&range, other)).then(|| {
+            let claim = lock(&self.0.claims)[usize::from(kind == WRITER)].add(range.clone());
+            Span::new(&self.0, claim, range, kind)
+        })
+    }
+
+    /// Whether a span of that kind has any of `range`.
+    fn is_lent(&self, range: &Range<usize>, kind: u64) -> bool {
+        // The count falls first, and whoever has seen that must not then be refused.
+        !(self.0.uses.load(Acquire) / kind).is_multiple_of(WRITER)
+            && lock(&self.0.claims)[usize::from(kind == WRITER)].overlap(range)
     }
 
     /// The bytes in `range`, unless a span may write any of them.
@@ -237,14 +241,14 @@ impl Owner {
         let start = self.0.start.as_ptr().wrapping_add(range.start);
         // SAFETY: as in `get`.
         let bytes = || unsafe { std::slice::from_raw_parts(start, range.len()) };
-        (!lock(&self.0.claims)[1].overlap(&range)).then(bytes)
+        (!self.is_lent(&range, WRITER)).then(bytes)
     }
 
     /// The same to change, if they are writable and no span has any of them.
     pub fn get_range_mut(&mut self, range: Range<usize>) -> Option<&mut [u8]> {
         assert!(range.start <= range.end && range.end <= self.0.len);
         let start = self.0.start.as_ptr().wrapping_add(range.start);
-        let is_used = (lock(&self.0.claims).iter_mut()).any(|claims| claims.overlap(&range));
+        let is_used = self.is_lent(&range, READER) || self.is_lent(&range, WRITER);
         // SAFETY: no span has them, and `&mut self` keeps any from being made.
         let bytes = || unsafe { std::slice::from_raw_parts_mut(start, range.len()) };
         (self.0.is_writable && !is_used).then(bytes)
