@@ -32,6 +32,8 @@ pub struct Config {
     pub timeout: Duration,
     /// Connection requests that may wait at a listener.
     pub backlog: u32,
+    /// About how many connections the caller would add queues for. 0 if it adds none.
+    pub connections_expected: u32,
     /// Whether connections use XRC.
     pub xrc: XrcUse,
     /// How a connection resends what is not acknowledged.
@@ -50,6 +52,7 @@ impl Default for Config {
             type_of_service: None,
             timeout: Duration::from_secs(10),
             backlog: 1024,
+            connections_expected: 0,
             xrc: XrcUse::Never,
             retransmission: Retransmission::default(),
             reads: 0,

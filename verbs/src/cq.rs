@@ -10,14 +10,14 @@ use std::{fmt, mem};
 use crate::sys::{self, ibv_wc_status as status};
 use crate::{Device, Error, Result, set_nonblocking, work_id};
 
-/// A completion queue with its own channel, for sleeping on.
+/// A completion queue with a channel, for sleeping on.
 ///
 /// An overrun ruins it: it must have room for every request of every queue that feeds it,
 /// unsignalled ones too, since a failed QP completes them all.
 #[derive(Debug)]
 pub struct Cq {
     raw: NonNull<sys::ibv_cq>,
-    channel: CompletionChannel,
+    channel: Arc<CompletionChannel>,
 }
 
 // SAFETY: libibverbs is thread-safe.
@@ -31,9 +31,32 @@ struct CompletionChannel {
     device: Arc<Device>,
 }
 
+// SAFETY: libibverbs is thread-safe.
+unsafe impl Send for CompletionChannel {}
+// SAFETY: as above.
+unsafe impl Sync for CompletionChannel {}
+
+impl CompletionChannel {
+    fn new(device: &Arc<Device>) -> Result<Arc<Self>> {
+        // SAFETY: the context is open, and the new channel is ours.
+        let (raw, fd) = unsafe {
+            let raw = verbus_mempool::fork::postponed(|| {
+                let raw = sys::ibv_create_comp_channel(device.as_raw());
+                raw.as_ref().inspect(|it| crate::fork::withhold(it.fd));
+                raw
+            });
+            let raw = Error::non_null("ibv_create_comp_channel", raw)?;
+            (raw, raw.as_ref().fd)
+        };
+        let device = Arc::clone(device);
+        let channel = Arc::new(Self { raw, device });
+        set_nonblocking(fd).map(|()| channel)
+    }
+}
+
 impl Drop for CompletionChannel {
     fn drop(&mut self) {
-        // SAFETY: its only CQ is gone.
+        // SAFETY: its CQs held an `Arc` to it, and so are gone.
         unsafe { sys::ibv_destroy_comp_channel(self.raw.as_ptr()) };
     }
 }
@@ -47,27 +70,30 @@ impl Cq {
     /// The same, with its interrupts on `vector`, modulo the device's number of them. Otherwise
     /// the queues of a host take them in turn, so that no one CPU has all the wake-ups.
     pub fn on_vector(device: &Arc<Device>, depth: u32, vector: Option<u32>) -> Result<Arc<Self>> {
+        Self::on_channel(CompletionChannel::new(device)?, depth, vector)
+    }
+
+    /// Makes another on the same device, which notifies through the same descriptor.
+    pub fn beside(&self, depth: u32, vector: Option<u32>) -> Result<Arc<Self>> {
+        Self::on_channel(Arc::clone(&self.channel), depth, vector)
+    }
+
+    fn on_channel(
+        channel: Arc<CompletionChannel>,
+        depth: u32,
+        vector: Option<u32>,
+    ) -> Result<Arc<Self>> {
         static MADE: AtomicU32 = AtomicU32::new(0);
         let in_turn = || std::process::id().wrapping_add(MADE.fetch_add(1, Relaxed));
-        let (context, depth) = (device.as_raw(), depth.min(i32::MAX as u32) as i32);
+        let (context, depth) = (channel.device.as_raw(), depth.min(i32::MAX as u32) as i32);
         // SAFETY: the context is open, and `Self` keeps the channel for as long as the CQ.
-        let cq = unsafe {
-            let raw = verbus_mempool::fork::postponed(|| {
-                let raw = sys::ibv_create_comp_channel(context);
-                raw.as_ref().inspect(|it| crate::fork::withhold(it.fd));
-                raw
-            });
-            let channel = CompletionChannel {
-                raw: Error::non_null("ibv_create_comp_channel", raw)?,
-                device: Arc::clone(device),
-            };
+        let raw = unsafe {
             let vector = vector.unwrap_or_else(in_turn) % (*context).num_comp_vectors.max(1) as u32;
-            let raw = sys::ibv_create_cq(context, depth, ptr::null_mut(), raw, vector as i32);
-            let raw = Error::non_null("ibv_create_cq", raw)?;
-            Self { raw, channel }
+            let channel = channel.raw.as_ptr();
+            sys::ibv_create_cq(context, depth, ptr::null_mut(), channel, vector as i32)
         };
-        set_nonblocking(cq.fd())?;
-        Ok(Arc::new(cq))
+        let raw = Error::non_null("ibv_create_cq", raw)?;
+        Ok(Arc::new(Self { raw, channel }))
     }
 
     /// The queue, valid while `self` lives.
@@ -142,15 +168,20 @@ impl Cq {
 
     /// Takes and acknowledges one notification. Returns whether there was one.
     pub fn take_notification(&self) -> bool {
+        self.take_any_notification().is_some()
+    }
+
+    /// The same, and says whether it was this queue's or that of which one [beside](Self::beside) it.
+    /// The result is only for comparing with [`as_raw`](Self::as_raw).
+    pub fn take_any_notification(&self) -> Option<*mut sys::ibv_cq> {
         let (mut cq, mut context) = (ptr::null_mut(), ptr::null_mut());
-        // SAFETY: the channel is live and serves only this CQ.
+        // SAFETY: the channel is live, and destroying a CQ waits until its events are acknowledged.
         unsafe {
-            let taken =
-                sys::ibv_get_cq_event(self.channel.raw.as_ptr(), &mut cq, &mut context) == 0;
-            if taken {
+            let status = sys::ibv_get_cq_event(self.channel.raw.as_ptr(), &mut cq, &mut context);
+            (status == 0).then(|| {
                 sys::ibv_ack_cq_events(cq, 1);
-            }
-            taken
+                cq
+            })
         }
     }
 }

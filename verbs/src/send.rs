@@ -176,6 +176,12 @@ impl SendQueue {
         }
     }
 
+    /// Whether it has more tables than a few requests at a time need.
+    #[inline]
+    pub fn has_tables(&self) -> bool {
+        self.chain.len() > 1 || self.held.capacity() > 4 || self.custody.is_some()
+    }
+
     /// The QP.
     pub fn qp(&self) -> &Arc<Qp> {
         &self.qp

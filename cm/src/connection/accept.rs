@@ -70,6 +70,7 @@ impl<Q: QueueSource> ConnectionTable<Q> {
             {
                 waiting.insert(slot, (each.remote.ip(), 0), since);
                 let room = each.queues().map_or(u32::MAX, |it| it.connections_max);
+                let room = room.max(each.config.connections_expected);
                 let own = half_open::capacity(each.config.backlog as usize, room as usize);
                 capacity = capacity.min(own);
             }

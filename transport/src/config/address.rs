@@ -293,6 +293,16 @@ impl Address {
         address
     }
 
+    /// About how many RC or XRC connections a thread has the means for.
+    pub(crate) fn rdma_connections_max(&self) -> usize {
+        /// A generous figure for what one locks, with its send queue.
+        const LOCKED: u64 = 64 << 10;
+        let limit = rustix::process::getrlimit(rustix::process::Resource::Memlock).current;
+        let by_memory = limit.map_or(u64::MAX, |limit| limit / LOCKED);
+        let by_receives = (self.options.receives).map(|receives| receives as usize / 4);
+        by_receives.unwrap_or(by_memory.clamp(128, 1 << 16) as usize)
+    }
+
     /// Its options, as the RDMA connection manager takes them.
     #[cfg(feature = "rdma")]
     pub fn cm_config(&self) -> verbus_cm::Config {
@@ -311,6 +321,10 @@ impl Address {
             type_of_service: options.tos,
             timeout: options.liveness,
             backlog: options.backlog,
+            connections_expected: match options.receives {
+                Some(_) => 0,
+                None => self.rdma_connections_max() as u32,
+            },
             xrc: match self.scheme {
                 Scheme::Xrc if options.fallback => XrcUse::Preferred,
                 Scheme::Xrc => XrcUse::Required,

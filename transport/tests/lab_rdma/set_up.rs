@@ -263,11 +263,11 @@ fn a_64_kib_lock_limit_is_explained() {
 #[ignore = "needs the lab"]
 fn four_threads_fit_in_8_mib_and_send_large_frames_in_pieces() {
     limit_locked_memory(8 << 20);
-    let pairs = [(); 2].map(|()| pair(&format!("rdma://{IP}:PORT")));
-    for (mut server, mut client) in pairs {
+    let mut pairs = [(); 2].map(|()| pair(&format!("rdma://{IP}:PORT")));
+    for (server, client) in &mut pairs {
         server.peer().body_len = 1 << 20;
-        exchange(&mut server, &mut client, 1 << 20, usize::MAX);
-        until([&mut server, &mut client], |[server, _]| {
+        exchange(server, client, 1 << 20, usize::MAX);
+        until([&mut *server, &mut *client], |[server, _]| {
             server.is_drained()
         });
         assert!(registered_bytes() <= 5 << 20);

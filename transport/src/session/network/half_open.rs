@@ -22,13 +22,9 @@ pub type HalfOpenLinks = HalfOpen<usize, String>;
 
 /// About how many connections one thread has the means for.
 fn connections_max(address: &Address) -> usize {
-    // The fewest that a thread has by default.
-    let receives = address.options.receives.unwrap_or(512) as usize;
     match address.scheme {
         Scheme::Tcp | Scheme::Udp => descriptors_max(),
-        Scheme::Rdma => receives / 4,
-        // Each may have an initiator QP too.
-        Scheme::Xrc => receives / 8,
+        Scheme::Rdma | Scheme::Xrc => address.rdma_connections_max(),
         _ => usize::MAX,
     }
 }

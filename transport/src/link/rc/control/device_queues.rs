@@ -80,20 +80,41 @@ struct DeviceQueues {
     _domain_file: Option<LockFile>,
 }
 
+/// What new queues are for, and where they go.
+#[derive(Clone, Copy)]
+struct Plan<'a> {
+    id: usize,
+    device: &'a Arc<Device>,
+    spec: Spec,
+    /// Any other CQ that the thread has on the device.
+    neighbour: Option<&'a Cq>,
+}
+
+impl<'a> Plan<'a> {
+    fn alone(device: &'a Arc<Device>, spec: Spec) -> Self {
+        Self {
+            id: 0,
+            device,
+            spec,
+            neighbour: None,
+        }
+    }
+}
+
 impl DeviceQueues {
-    fn first(id: usize, device: &Arc<Device>, spec: Spec) -> Result<Self> {
-        Self::new(id, device, spec, sizes::for_device(device, spec.chosen))
+    fn first(plan: Plan<'_>) -> Result<Self> {
+        Self::new(plan, sizes::for_device(plan.device, plan.spec.chosen))
     }
 
     /// Queues for connections beyond the `existing` ones: for fewer, if memory is short.
-    fn added(id: usize, device: &Arc<Device>, spec: Spec, existing: u32) -> Result<Self> {
-        let capacity = sizes::capacity(device);
+    fn added(plan: Plan<'_>, existing: u32) -> Result<Self> {
+        let (capacity, spec) = (sizes::capacity(plan.device), plan.spec);
         let first = Sizes::new(spec.chosen, &capacity);
         let mut connections = first.connections_to_add(existing);
         loop {
             let sizes = first.added(connections, spec.chosen, &capacity);
             connections /= 2;
-            match Self::new(id, device, spec, sizes) {
+            match Self::new(plan, sizes) {
                 Ok(made) => {
                     return Ok(Self {
                         is_added: true,
@@ -106,8 +127,8 @@ impl DeviceQueues {
         }
     }
 
-    fn new(id: usize, device: &Arc<Device>, spec: Spec, sizes: Sizes) -> Result<Self> {
-        let kind = spec.kind;
+    fn new(plan: Plan<'_>, sizes: Sizes) -> Result<Self> {
+        let (id, device, spec, kind) = (plan.id, plan.device, plan.spec, plan.spec.kind);
         let pd = Pd::shared(device, spec.is_relaxed).map_err(failed)?;
         // The pool comes first: of all the ways to pass the limit, its error gives the whole need.
         let class = SizeClass {
@@ -120,8 +141,12 @@ impl DeviceQueues {
             // Each connection may have an initiator too.
             _ => sizes.cq_depth + sizes.connections * sizes.send_depth(),
         };
-        let cq = Cq::on_vector(device, cq_depth.min(device.limits().cq_depth), spec.vector)
-            .map_err(failed)?;
+        let cq_depth = cq_depth.min(device.limits().cq_depth);
+        let cq = match plan.neighbour {
+            Some(neighbour) => neighbour.beside(cq_depth, spec.vector),
+            None => Cq::on_vector(device, cq_depth, spec.vector),
+        };
+        let cq = cq.map_err(failed)?;
         let domain_file = match kind {
             SrqKind::XrcLanes(server) => Some(with_lanes(server, LaneRegistry::xrc_domain_file)?),
             _ => None,
@@ -179,7 +204,7 @@ pub fn open_queues(
     is_xrc: bool,
 ) -> Result<(Arc<Queues>, Box<dyn std::any::Any>)> {
     let kind = if is_xrc { SrqKind::Xrc } else { SrqKind::Rc };
-    let mut made = DeviceQueues::first(0, device, Spec::new(kind, options))?;
+    let mut made = DeviceQueues::first(Plan::alone(device, Spec::new(kind, options)))?;
     let receives = made.queues.srq().cloned().map(RecvQueue::shared);
     let polled = receives.map(|receives| made.start(receives)).transpose()?;
     Ok((made.queues, Box::new(polled)))
@@ -220,7 +245,7 @@ impl QueueSets {
             return Ok(());
         }
         // A privileged process may pass the limit, so only trying tells.
-        DeviceQueues::first(0, device, spec).map(drop)
+        DeviceQueues::first(Plan::alone(device, spec)).map(drop)
     }
 
     /// Makes a listener's queues, unless the thread has them already.
@@ -286,9 +311,15 @@ impl QueueSource for QueueSets {
             }
         }
         let id = made.iter().position(Option::is_none).unwrap_or(made.len());
+        let mut cqs = made.iter().flatten().map(|it| &*it.queues.cq);
+        let plan = Plan {
+            id,
+            neighbour: cqs.find(|cq| Arc::ptr_eq(cq.device(), device)),
+            ..Plan::alone(device, spec)
+        };
         let mut new = match has_first {
-            true => DeviceQueues::added(id, device, spec, existing)?,
-            false => DeviceQueues::first(id, device, spec)?,
+            true => DeviceQueues::added(plan, existing)?,
+            false => DeviceQueues::first(plan)?,
         };
         let queues = Arc::clone(&new.queues);
         if let Some(srq) = queues.srq() {

@@ -10,7 +10,7 @@ use verbus_cm::{Manager, ManagerEvent, Slot};
 use super::device_queues::QueueSets;
 use crate::error::Result;
 use crate::link::rc::channel::{Channel, Command, ControlEvent, LinkOrigin};
-use crate::link::rc::state::{RcLink, SendQp};
+use crate::link::rc::state::{RcLink, SendQp, Tables};
 use crate::link::{LINK_EVENTS_MAX, NewLink};
 use crate::runtime::Runtime;
 use crate::runtime::control::{Next, Task, Turn};
@@ -73,7 +73,7 @@ impl ControlTask {
                     self.manager.disconnect(slot, error);
                 }
                 let mut qp = SendQp::new(qp, &queues, &origin.address.options);
-                qp.shrink(slot);
+                qp.shrink(slot, Tables::Small);
                 ControlEvent::SendQp(slot, Box::new(qp))
             }
             ManagerEvent::Connected(slot, connected) => {

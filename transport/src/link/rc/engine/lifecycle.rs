@@ -310,12 +310,10 @@ impl Engine {
                 continue;
             };
             let acknowledged_to = send_qp.sends.acknowledged_to();
-            if std::mem::replace(&mut send_qp.acknowledged_at_tick, acknowledged_to)
-                != acknowledged_to
-            {
+            let is_quiet = std::mem::replace(&mut send_qp.acknowledged_at_tick, acknowledged_to)
+                == acknowledged_to;
+            if !is_quiet {
                 send_qp.silence = Duration::ZERO;
-            } else {
-                send_qp.shrink(slot);
             }
             send_qp.silence += interval;
             if send_qp.silence >= send_qp.liveness / TICKS * LOST_AFTER {
@@ -325,6 +323,7 @@ impl Engine {
                 );
                 self.fail_send_qp(slot, Error::new(ErrorKind::TimedOut, message));
             }
+            self.tick_tables(slot, is_quiet);
         }
         (0..self.links.len()).for_each(|slot| _ = self.tick_link(slot, interval));
         for queues_id in 0..self.polled_queues.len() {
@@ -343,7 +342,6 @@ impl Engine {
     }
 
     fn tick_link(&mut self, slot: Slot, interval: Duration) -> Option<()> {
-        self.tick_one_sided(slot);
         let link = self.links[slot].as_deref_mut()?;
         if matches!(link.phase, LinkPhase::Pending(_)) && !link.time_left.is_zero() {
             link.time_left = link.time_left.saturating_sub(interval);

@@ -6,7 +6,9 @@ mod lifecycle;
 mod one_sided;
 mod receive;
 mod send;
+mod tables;
 
+use std::collections::VecDeque;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -37,6 +39,8 @@ pub struct Engine {
     polled_queues: Vec<Option<AliasedBox<PolledQueues>>>,
     /// Links that may have control messages to send.
     control_pending: Vec<Slot>,
+    /// The send QPs whose tables have grown most recently, oldest first.
+    grown: VecDeque<Slot>,
     teardowns: Vec<lifecycle::Teardown>,
     /// `None` while there is nothing to watch.
     tick_interval: Option<Duration>,
@@ -53,6 +57,7 @@ impl Engine {
             send_qps: Vec::new(),
             polled_queues: Vec::new(),
             control_pending: Vec::new(),
+            grown: VecDeque::new(),
             teardowns: Vec::new(),
             tick_interval: None,
             next_tick: None,
@@ -92,21 +97,40 @@ impl Engine {
         work
     }
 
+    /// A device's CQs share a descriptor, and idle ones stay armed, so a sleep costs no more system
+    /// calls with many queues than with one.
     pub fn arm(&mut self, descriptors: &mut Vec<RawFd>) {
+        let first = descriptors.len();
         for queues_id in 0..self.polled_queues.len() {
-            let Some(queues) = &self.polled_queues[queues_id] else {
+            let Some(queues) = &mut self.polled_queues[queues_id] else {
                 continue;
             };
-            match queues.cq.arm() {
-                Ok(()) => descriptors.push(queues.cq.fd()),
-                Err(error) => self.fail_queues(queues_id, error),
+            let fd = queues.cq.fd();
+            match (!queues.is_armed).then(|| queues.cq.arm()) {
+                Some(Err(error)) => self.fail_queues(queues_id, error),
+                _ => {
+                    queues.is_armed = true;
+                    if !descriptors[first..].contains(&fd) {
+                        descriptors.push(fd);
+                    }
+                }
             }
         }
     }
 
     pub fn woken(&mut self) {
-        for queues in self.polled_queues.iter().flatten() {
-            while queues.cq.take_notification() {}
+        let mut emptied = None;
+        for queues_id in 0..self.polled_queues.len() {
+            while let Some(queues) = &self.polled_queues[queues_id]
+                && emptied != Some(queues.cq.fd())
+            {
+                let Some(cq) = queues.cq.take_any_notification() else {
+                    emptied = Some(queues.cq.fd());
+                    break;
+                };
+                let all = self.polled_queues.iter_mut().flatten();
+                (all.filter(|it| it.cq.as_raw() == cq)).for_each(|it| it.is_armed = false);
+            }
         }
     }
 }

@@ -237,10 +237,14 @@ impl Engine {
             }
             queues.free_buffers.push(buffer);
         });
+        let has_grown = send_qp.has_grown();
         if is_ours && status != Status::SUCCESS {
             self.send_failed(slot, status);
         } else if is_ours && reader.is_some() && !send_qp.has_failed {
             self.finish_one_sided(slot, events);
+        }
+        if has_grown {
+            self.note_growth(slot);
         }
         Some(())
     }

@@ -8,4 +8,4 @@ mod send_qp;
 pub use link::{LinkPhase, RcLink, ReceiveQp};
 pub use one_sided::{Job, Local, Piece, Purpose, WindowStep};
 pub use polled_queues::PolledQueues;
-pub use send_qp::{SendQp, Sent};
+pub use send_qp::{SendQp, Sent, Tables};

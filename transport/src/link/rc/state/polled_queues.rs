@@ -30,6 +30,8 @@ pub struct PolledQueues {
     send_qps: Vec<(u32, Slot)>,
     /// Whether the last poll left the CQ empty.
     pub was_emptied: bool,
+    /// Whether the CQ has been armed, and its notification is yet to be taken.
+    pub is_armed: bool,
     pub has_failed: bool,
     pub has_srq: bool,
     /// Connections that have ended, each of which may have lost a receive.
@@ -58,6 +60,7 @@ impl PolledQueues {
             free_buffers,
             send_qps: Vec::new(),
             was_emptied: false,
+            is_armed: false,
             has_failed: false,
             ended_connections: 0,
             has_srq: queues.srq().is_some(),

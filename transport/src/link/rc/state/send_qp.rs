@@ -14,6 +14,18 @@ use verbus_proto::rc::sizes::{CONTROL_SENDS, EXTRA_SENDS};
 /// So many of a thread's QPs keep their tables while idle, and so never allocate.
 const ROOMY_SLOTS: Slot = 64;
 
+/// What has become of the tables that only a busy QP needs: see `engine::tables`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Tables {
+    Small,
+    /// Small again, to make way for another QP's.
+    GivenBack,
+    /// Grown, until enough others have.
+    Listed,
+    /// Grown, until the QP is idle.
+    Kept,
+}
+
 pub struct SendQp {
     pub sends: SendQueue,
     pub queues_id: usize,
@@ -25,6 +37,7 @@ pub struct SendQp {
     /// When Soft-RoCE resends a packet it repeats every later request, and opening a window twice
     /// fails the QP.
     repeats_openings: bool,
+    pub tables: Tables,
     pub has_failed: bool,
     /// How far the peer's adapter had answered at the last tick.
     pub acknowledged_at_tick: u32,
@@ -47,6 +60,7 @@ impl SendQp {
             backed_up_at: sends,
             data_depth: sends,
             inline,
+            tables: Tables::Kept,
             has_failed: false,
             acknowledged_at_tick: 0,
             liveness: options.liveness,
@@ -55,10 +69,17 @@ impl SendQp {
     }
 
     /// Gives back what an idle QP does not need, unless it is one of the thread's first.
-    pub fn shrink(&mut self, slot: Slot) {
+    pub fn shrink(&mut self, slot: Slot, tables: Tables) {
         if slot >= ROOMY_SLOTS {
             self.sends.shrink();
+            self.tables = tables;
         }
+    }
+
+    /// Whether it has tables that [`SendQp::tables`] does not show yet.
+    #[inline]
+    pub fn has_grown(&self) -> bool {
+        matches!(self.tables, Tables::Small | Tables::GivenBack) && self.sends.has_tables()
     }
 
     /// Destroys the QP. Returns the id of its queues, and the buffers that were still posted.

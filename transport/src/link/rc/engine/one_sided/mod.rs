@@ -62,19 +62,6 @@ impl Engine {
         Some(())
     }
 
-    /// Gives back the tables of a link that has not used them since the last tick.
-    pub fn tick_one_sided(&mut self, slot: Slot) -> Option<()> {
-        let link = self.links[slot].as_deref_mut()?;
-        let sends = &mut self.send_qps[slot].as_mut()?.sends;
-        link.one_sided.take_if(|it| {
-            !std::mem::take(&mut it.is_recent) && it.is_empty() && !sends.is_closing_windows()
-        });
-        if link.one_sided.is_none() {
-            sends.shrink_custody();
-        }
-        Some(())
-    }
-
     /// Keeps the device and the peer off the link's spans from now on, if it has any.
     pub fn stop_one_sided(&mut self, slot: Slot) -> Option<()> {
         self.links[slot].as_mut()?.one_sided = None;
