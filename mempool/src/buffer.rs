@@ -2,7 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::{fmt, io};
 
 use crate::region::{Keys, Region, Unregistered};
@@ -30,6 +30,11 @@ impl Buffer {
         let region = Arc::new(Region::new(len, &Unregistered)?);
         // SAFETY: the region has that length, and no other buffer.
         Ok(unsafe { Self::new(&region, 0, size) })
+    }
+
+    /// A handle that has a strong count for as long as the buffer's memory is mapped.
+    pub fn mapping(&self) -> Weak<dyn Send + Sync> {
+        Arc::downgrade(&self.region) as _
     }
 
     /// # Safety

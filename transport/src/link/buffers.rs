@@ -153,7 +153,7 @@ mod tests {
         taken.into_iter().for_each(|buffer| buffers.give(buffer));
         let mut chunks_after_period = |buffers: &mut Buffers| {
             now = buffers.tick(now).unwrap_or(now);
-            mappings.iter().filter(|it| it.has_buffers()).count()
+            mappings.iter().filter(|it| it.strong_count() > 0).count()
         };
         assert_eq!(chunks_after_period(&mut buffers), 5);
         for buffer in take(&mut buffers, 22) {
