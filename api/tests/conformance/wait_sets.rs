@@ -103,11 +103,11 @@ fn a_set_names_the_clients_that_have_replies(fixture: &Fixture) {
     for wanted in (0..clients.len()).chain(0..clients.len()) {
         // A client's own wait must not undo what the set has asked of its peer.
         clients[wanted].wait(MOMENT / 4);
-        clients[wanted].request(&[wanted as u8], distant()).unwrap();
+        // Some are large enough to land after their announcement.
+        let request = vec![wanted as u8; if wanted % 4 == 3 { 200_000 } else { 1 }];
+        clients[wanted].request(&request, distant()).unwrap();
         serve(&mut set, |key| {
-            clients[key].poll(8, |_, reply| {
-                assert_eq!(reply.unwrap().bytes(), [wanted as u8])
-            }) > 0
+            clients[key].poll(8, |_, reply| assert_eq!(reply.unwrap().bytes(), request)) > 0
         });
     }
     settle(&mut set, |key| {

@@ -25,6 +25,15 @@ on!(shm, tcp => fn replies_keep_the_order_of_requests_across_lanes(host: &Host) 
 });
 
 #[test]
+fn a_wildcard_listener_says_what_to_dial() {
+    let server = Host::at("tcp://0.0.0.0:0");
+    server
+        .start("serve @local=shm echo")
+        .await_notice("other hosts dial tcp://")
+        .await_notice("?local=shm");
+}
+
+#[test]
 fn lanes_can_be_processes_and_port_0_is_announced() {
     let host = Host::at("tcp://127.0.0.1:0");
     let server = host.start("serve @ echo --lanes 2");

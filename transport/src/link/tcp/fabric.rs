@@ -349,7 +349,7 @@ impl Fabric for TcpFabric {
         let mut unblocked = 0;
         if self.must_ask
             || self.links.len() > BLIND_READ_LINKS_MAX
-            || self.links.capacity() > BLIND_READ_SLOTS_MAX
+            || self.links.capacity() > BLIND_READ_SLOTS_MAX && !self.links.is_empty()
             || self.links.iter().any(|(_, l)| l.outgoing.is_blocked)
         {
             if self.receive_first(events) {
