@@ -46,6 +46,7 @@ mod relays;
 mod remote_memory;
 mod requests;
 mod shared_memory;
+mod shared_regions;
 mod sizes;
 mod slow;
 mod stamps;

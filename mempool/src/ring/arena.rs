@@ -2,17 +2,18 @@
 
 use std::collections::VecDeque;
 
+use super::history::Checkpoint;
 use super::layout::{Geometry, LINE};
 
 /// Enough for a full window of the smallest bodies that go in the arena.
-const BODIES_MAX: usize = 4 * Geometry::ARENA_RINGS + 2;
+pub(super) const BODIES_MAX: usize = 4 * Geometry::ARENA_RINGS + 2;
 
 #[derive(Debug, Clone, Copy)]
-struct Body {
-    offset: usize,
-    end: usize,
-    /// Free once every reader has reached this position of the ring.
-    freed_at: u64,
+pub(super) struct Body {
+    pub offset: usize,
+    pub end: usize,
+    /// What follows its record. It is free once every reader is there.
+    pub after: Checkpoint,
 }
 
 #[derive(Debug)]
@@ -52,7 +53,12 @@ impl Arena {
         }
     }
 
-    /// The bytes of the bodies that are not free.
+    /// The bodies that are not free, oldest first.
+    pub(super) fn in_use(&self) -> impl Iterator<Item = &Body> {
+        self.in_use.iter()
+    }
+
+    /// Their bytes.
     pub(super) fn used(&self) -> usize {
         self.in_use.iter().map(|body| body.end - body.offset).sum()
     }
@@ -62,19 +68,15 @@ impl Arena {
         self.bytes_ever
     }
 
-    pub(super) fn occupy(&mut self, offset: usize, len: usize, freed_at: u64) {
+    pub(super) fn occupy(&mut self, offset: usize, len: usize, after: Checkpoint) {
         self.bytes_ever += len as u64;
         let end = (offset + len).next_multiple_of(LINE as usize);
-        self.in_use.push_back(Body {
-            offset,
-            end,
-            freed_at,
-        });
+        self.in_use.push_back(Body { offset, end, after });
     }
 
     /// The position that readers must reach to free the oldest body.
     pub(super) fn oldest(&self) -> Option<u64> {
-        self.in_use.front().map(|body| body.freed_at)
+        self.in_use.front().map(|body| body.after.position)
     }
 
     pub(super) fn free_until(&mut self, position: u64) {

@@ -1,5 +1,6 @@
 //! The space for a record's body, and filling it.
 
+use super::idle_pages::ClaimGuard;
 use super::memory::Bytes;
 
 /// Room for one record. Dropping it sends nothing.
@@ -8,7 +9,7 @@ pub struct Claim {
     pub(super) body: Bytes,
     pub(super) len: usize,
     /// Where the body is, if not in the ring.
-    pub(super) arena_offset: Option<usize>,
+    pub(super) in_arena: Option<(usize, ClaimGuard)>,
 }
 
 impl Claim {
@@ -34,6 +35,11 @@ impl Claim {
         // SAFETY: as the caller promises.
         let pieces = unsafe { self.body() }.chunks_mut(PIECE);
         (pieces.zip(bytes.chunks(PIECE))).for_each(|(to, from)| to.copy_from_slice(from));
+    }
+
+    /// Shortens the body to at most `len` bytes.
+    pub fn truncate(&mut self, len: usize) {
+        self.len = self.len.min(len);
     }
 
     /// The body, to read.

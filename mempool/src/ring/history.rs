@@ -43,6 +43,11 @@ impl Oldest {
         }
     }
 
+    /// Where it is now. It only moves on.
+    pub fn position(&self) -> u64 {
+        self.word.load(Acquire) & !(SIDE | PINNED)
+    }
+
     /// For the writer, once it follows the readers that were admitted there.
     pub fn unpin(&self) {
         self.word.fetch_and(!PINNED, Relaxed);

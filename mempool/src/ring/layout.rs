@@ -1,13 +1,14 @@
-//! Where everything is in a ring's two files.
+//! Where everything is in a ring's three files.
 //!
-//! The *data* file, which only the writer can change, holds a preamble, the topic table, the
-//! arena and the ring. The *control* file holds what readers write. Where there are several, each
-//! has a *cursor* file in place of its page of that, so that no other can move it.
+//! The *data* file, which only the writer can change, holds a preamble, the topic table and the
+//! ring. The *arena* is a file of its own, since a file that is sealed against writing cannot give
+//! pages back. The *control* file holds what readers write. Where there are several, each has a
+//! *cursor* file in place of its page of that, so that no other can move it.
 
 use verbus_proto::wire::record::{Header, footprint};
 
 /// The version of this layout. Peers that differ refuse each other.
-pub const LAYOUT_VERSION: u64 = 2;
+pub const LAYOUT_VERSION: u64 = 3;
 
 /// The most readers of one ring.
 pub const READERS_MAX: usize = 64;
@@ -104,6 +105,8 @@ pub(super) enum SharedWord {
     Renamings,
     /// Not zero while the writer is in burst mode, and readers should stay behind it.
     Burst,
+    /// The bytes of all earlier bodies in the arena, plus those written of an announced one.
+    Filled,
 }
 
 impl SharedWord {
@@ -123,6 +126,8 @@ pub(super) enum ControlWord {
     WriterAsleep,
     /// The number of the writer's next message, as of its last sample. Only for statistics.
     Head,
+    /// One of three that the ring's users give a meaning to.
+    Spare(usize),
     /// How far a reader has read.
     Cursor(usize),
     /// The number of the next message that it will read.
@@ -144,6 +149,7 @@ impl ControlWord {
             Self::Sleepers => 0,
             Self::WriterAsleep => 128,
             Self::Head => 136,
+            Self::Spare(index) => 256 + 128 * (index % 3),
             Self::Cursor(reader) => slot(reader),
             Self::Sequence(reader) => slot(reader) + 8,
             Self::Start(reader) => slot(reader) + 16,
@@ -171,3 +177,6 @@ pub(super) fn after(position: u64, header: Header) -> u64 {
 /// The body of a [`Kind::LARGE`](verbus_proto::wire::record::Kind::LARGE) record: offset in the arena,
 /// then length and kind as 32 bits each.
 pub(super) const DESCRIPTOR_LEN: usize = 16;
+
+/// A longer one only announces that body. It ends with what [`SharedWord::Filled`] counts from.
+pub(super) const ANNOUNCEMENT_LEN: usize = DESCRIPTOR_LEN + 8;

@@ -31,7 +31,7 @@ pub struct Memory {
     geometry: Geometry,
     words: &'static [Word],
     control: Rc<[AtomicU64]>,
-    shared: Rc<[AtomicU64; 4]>,
+    shared: Rc<[AtomicU64; 5]>,
 }
 
 impl std::fmt::Debug for Memory {
@@ -98,6 +98,8 @@ impl Memory {
     pub(super) fn in_arena(&self, _: usize, _: usize) -> Option<Bytes> {
         None
     }
+
+    pub(super) unsafe fn free_arena(&self, _: std::ops::Range<usize>) {}
 
     pub(super) fn in_topics(&self, _: usize, _: usize) -> Option<Bytes> {
         None
@@ -181,6 +183,12 @@ impl Bytes {
         // SAFETY: as above.
         unsafe { &mut *self.scratch }
     }
+
+    pub(super) fn part(self, _: usize, _: usize) -> Self {
+        unreachable!("a model has no arena")
+    }
+
+    pub(super) unsafe fn copy_out(self, _: *mut u8) {}
 
     pub(super) fn written(self) {
         // SAFETY: as above.

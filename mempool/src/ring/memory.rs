@@ -1,13 +1,14 @@
 //! The mappings behind a ring. All of the ring's unsafe code that touches memory is here.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 pub(super) use std::sync::atomic::fence;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::fs::{self, MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::layout::{
@@ -27,6 +28,9 @@ const PART_LEN_MAX: u64 = 1 << 33;
 
 /// No ring is larger.
 const RING_LEN_MAX: u64 = 1 << 30;
+
+/// A ring's data, control and arena files.
+pub type Files = [OwnedFd; 3];
 
 /// A shared mapping that is unmapped on drop.
 #[derive(Debug)]
@@ -98,6 +102,12 @@ impl Mapping {
         // SAFETY: inside the mapping, as just checked.
         unsafe { self.start.as_ptr().add(offset) }
     }
+
+    /// `len` bytes at `offset` of `part`, if they are inside it and start on a word.
+    fn bytes_in(&self, part: Range<usize>, offset: usize, len: usize) -> Option<Bytes> {
+        let inside = offset.is_multiple_of(8) && offset.checked_add(len)? <= part.len();
+        inside.then(|| Bytes(self.range(part.start + offset, len), len))
+    }
 }
 
 impl Drop for Mapping {
@@ -116,7 +126,7 @@ pub struct Memory {
     ring: NonNull<u8>,
     control: NonNull<u8>,
     writable: bool,
-    mappings: Arc<[Mapping; 2]>,
+    mappings: Arc<[Mapping; 3]>,
 }
 
 // SAFETY: the pointers are into `mappings`. Words are accessed atomically, and bytes only under
@@ -126,16 +136,17 @@ unsafe impl Send for Memory {}
 unsafe impl Sync for Memory {}
 
 impl Memory {
-    /// Makes a ring, with the data and control files to pass to readers.
+    /// Makes a ring, with the files to pass to readers.
     ///
     /// The files have no name, so the kernel frees them with their last user, and no full
     /// file system can fault them. They are sealed against resizing, and the data file against
-    /// any writing but ours.
-    pub fn create(geometry: Geometry) -> io::Result<(Self, [OwnedFd; 2])> {
+    /// any writing but ours. The arena's is passed for reading only.
+    pub fn create(geometry: Geometry) -> io::Result<(Self, Files)> {
         assert!(geometry.ring.is_power_of_two() && geometry.ring >= GRAIN);
-        let files = [
+        let mut files = [
             make_file("verbus-ring", data_len(&geometry))?,
             make_file("verbus-control", ControlWord::LEN)?,
+            make_file("verbus-arena", geometry.arena)?,
         ];
         let Geometry {
             ring,
@@ -155,11 +166,12 @@ impl Memory {
         let memory = Self::map(&files, geometry, true)?;
         // Kernels before 5.1 lack this seal. Readers then map read-only of their own accord.
         let _ = fs::fcntl_add_seals(&files[0], SealFlags::FUTURE_WRITE);
+        files[2] = read_only(&files[2])?;
         Ok((memory, files))
     }
 
     /// Maps a peer's ring to read it, after checking that its files are what they claim.
-    pub fn open(files: &[OwnedFd; 2]) -> io::Result<Self> {
+    pub fn open(files: &Files) -> io::Result<Self> {
         let refuse = |why: String| io::Error::new(io::ErrorKind::InvalidData, why);
         let mut preamble = [[0; 8]; 6];
         rustix::io::pread(&files[0], preamble.as_flattened_mut(), 0)?;
@@ -173,7 +185,7 @@ impl Memory {
         let sane = |len: &u64| *len <= PART_LEN_MAX && len.is_multiple_of(GRAIN as u64);
         let is_ring =
             ring.is_power_of_two() && ring <= RING_LEN_MAX && topics <= TOPIC_TABLE_LEN_MAX as u64;
-        if magic != MAGIC || !is_ring || ![ring, arena, topics].iter().all(sane) {
+        if magic != MAGIC || !is_ring || arena == 0 || ![ring, arena, topics].iter().all(sane) {
             return Err(refuse("it is not a verbus ring".into()));
         }
         let (ring, arena, topics) = (ring as usize, arena as usize, topics as usize);
@@ -183,7 +195,8 @@ impl Memory {
             topics,
             lossy: lossy != 0,
         };
-        for (file, len) in files.iter().zip([data_len(&geometry), ControlWord::LEN]) {
+        let lens = [data_len(&geometry), ControlWord::LEN, arena];
+        for (file, len) in files.iter().zip(lens) {
             check_sealed(file, len)?;
         }
         // The writer faults its ring in. Faulting in a ring that it has not would be charged to us.
@@ -193,7 +206,7 @@ impl Memory {
         Self::map(files, geometry, false)
     }
 
-    fn map(files: &[OwnedFd; 2], geometry: Geometry, writable: bool) -> io::Result<Self> {
+    fn map(files: &Files, geometry: Geometry, writable: bool) -> io::Result<Self> {
         let both = ProtFlags::READ | ProtFlags::WRITE;
         let (len, access) = (
             data_len(&geometry),
@@ -203,6 +216,7 @@ impl Memory {
         // Every send looks for sleepers, so that is where a forked child is stopped.
         let sleepers = Some(ControlWord::Sleepers.offset());
         let control = Mapping::new(files[1].as_fd(), ControlWord::LEN, 0, both, sleepers)?;
+        let arena = Mapping::new(files[2].as_fd(), geometry.arena, 0, access, None)?;
         let ring = data.range(len - geometry.ring, 2 * geometry.ring);
         let ring = NonNull::new(ring).ok_or(io::ErrorKind::OutOfMemory)?;
         Ok(Self {
@@ -210,7 +224,7 @@ impl Memory {
             ring,
             control: control.start,
             writable,
-            mappings: Arc::new([data, control]),
+            mappings: Arc::new([data, control, arena]),
         })
     }
 
@@ -269,6 +283,12 @@ impl Memory {
         unsafe { self.control.add(word.offset()).cast().as_ref() }
     }
 
+    /// One of three words that the writer's process and the readers' may use as they agree.
+    #[inline]
+    pub fn spare_word(&self, index: usize) -> &AtomicU64 {
+        self.control(ControlWord::Spare(index))
+    }
+
     /// Readers map this read-only, and so may only load it, relaxed.
     #[inline]
     pub(super) fn shared(&self, word: SharedWord) -> &AtomicU64 {
@@ -320,22 +340,22 @@ impl Memory {
 
     /// `len` bytes of the arena from `offset`, if they are inside it and start on a word.
     pub(super) fn in_arena(&self, offset: usize, len: usize) -> Option<Bytes> {
-        self.in_part(
-            GRAIN + self.geometry.topics,
-            self.geometry.arena,
-            offset,
-            len,
-        )
+        self.mappings[2].bytes_in(0..self.geometry.arena, offset, len)
+    }
+
+    /// Frees whole pages of the arena, in every process. They then read as zeros.
+    ///
+    /// # Safety
+    /// Nobody has borrowed the range.
+    pub(super) unsafe fn free_arena(&self, range: Range<usize>) {
+        let start = self.mappings[2].range(range.start, range.len());
+        // SAFETY: inside the mapping, and as the caller promises. A failure only keeps the pages.
+        let _ = unsafe { mm::madvise(start.cast(), range.len(), mm::Advice::LinuxRemove) };
     }
 
     /// The same for the topic table.
     pub(super) fn in_topics(&self, offset: usize, len: usize) -> Option<Bytes> {
-        self.in_part(GRAIN, self.geometry.topics, offset, len)
-    }
-
-    fn in_part(&self, start: usize, part_len: usize, offset: usize, len: usize) -> Option<Bytes> {
-        let inside = offset.is_multiple_of(8) && offset.checked_add(len)? <= part_len;
-        inside.then(|| Bytes(self.mappings[0].range(start + offset, len), len))
+        self.mappings[0].bytes_in(GRAIN..GRAIN + self.geometry.topics, offset, len)
     }
 }
 
@@ -353,6 +373,14 @@ fn make_file(name: &str, len: usize) -> io::Result<OwnedFd> {
     Ok(file)
 }
 
+/// Opens a file again for reading. With its new mode, no other user can open it for writing.
+fn read_only(file: &OwnedFd) -> io::Result<OwnedFd> {
+    fs::fchmod(file, Mode::RUSR)?;
+    let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+    let flags = OFlags::RDONLY | OFlags::CLOEXEC;
+    Ok(fork::descriptor(|| fs::open(&path, flags, Mode::empty()))?)
+}
+
 /// Otherwise the peer could shrink the file and have us killed by SIGBUS.
 fn check_sealed(file: &OwnedFd, len: usize) -> io::Result<()> {
     let sealed = fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK);
@@ -364,7 +392,7 @@ fn check_sealed(file: &OwnedFd, len: usize) -> io::Result<()> {
 }
 
 fn data_len(geometry: &Geometry) -> usize {
-    GRAIN + geometry.topics + geometry.arena + geometry.ring
+    GRAIN + geometry.topics + geometry.ring
 }
 
 /// Where a record starts: a word of the ring.
@@ -427,7 +455,7 @@ impl RecordPtr {
     }
 }
 
-/// A range of a [`Memory`] that starts on a word. Every method needs that memory to be alive.
+/// A range of a [`Memory`] that starts on a word, unless it is a part. Every method needs that memory to be alive.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Bytes(*mut u8, usize);
 
@@ -449,6 +477,23 @@ impl Bytes {
     pub(super) unsafe fn borrow_mut<'a>(self) -> &'a mut [u8] {
         // SAFETY: mapped and initialised; the caller vouches for the rest.
         unsafe { std::slice::from_raw_parts_mut(self.0, self.1) }
+    }
+
+    /// `len` of its bytes from `offset`.
+    #[inline]
+    pub(super) fn part(self, offset: usize, len: usize) -> Self {
+        assert!(offset <= self.1 && len <= self.1 - offset);
+        Self(self.0.wrapping_add(offset), len)
+    }
+
+    /// Copies it with `memcpy`. If the writer is overwriting it, the result is arbitrary.
+    ///
+    /// # Safety
+    /// `to` has room, and nothing refers to those bytes.
+    #[inline]
+    pub(super) unsafe fn copy_out(self, to: *mut u8) {
+        // SAFETY: mapped, and as the caller promises.
+        unsafe { to.copy_from_nonoverlapping(self.0, self.1) }
     }
 
     /// Ends the writing that `borrow_mut` began. Only the model checker has anything to do.

@@ -16,6 +16,7 @@ mod claim;
 mod cursors;
 mod fast_writer;
 mod history;
+mod idle_pages;
 mod layout;
 mod load;
 #[cfg(all(test, loom))]
@@ -23,6 +24,7 @@ mod loom_tests;
 mod membership;
 #[cfg_attr(all(test, loom), path = "loom_memory.rs")]
 mod memory;
+mod pipelining;
 mod reader;
 mod run;
 #[cfg(test)]
@@ -35,8 +37,12 @@ mod writer;
 pub use claim::Claim;
 pub use fast_writer::{FastClaim, FastWriter};
 pub use history::{Checkpoint, Oldest};
+pub use idle_pages::IdlePages;
 pub use layout::{Geometry, LAYOUT_VERSION, READERS_MAX, TOPIC_TABLE_LEN_MAX};
+#[cfg(not(all(test, loom)))]
+pub use memory::Files;
 pub use memory::Memory;
+pub use pipelining::Large;
 pub use reader::{Read, Reader};
 pub use run::{Found, Run};
 pub use topics::TopicTable;

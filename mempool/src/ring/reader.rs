@@ -5,8 +5,11 @@ use std::sync::atomic::compiler_fence;
 
 use verbus_proto::wire::record::{Header, Kind, Malformed, Record};
 
-use super::layout::{ControlWord, DESCRIPTOR_LEN, LAP_BITS, LINE, READERS_MAX, SharedWord, after};
+use super::layout::{
+    ANNOUNCEMENT_LEN, ControlWord, DESCRIPTOR_LEN, LAP_BITS, LINE, READERS_MAX, SharedWord, after,
+};
 use super::memory::{Bytes, Memory, fence};
+use super::pipelining::Large;
 use super::run::{Run, Segment};
 
 /// No claim of the writer's can misalign or overflow a position that is masked with this.
@@ -131,7 +134,7 @@ impl Reader {
 
     /// The header at the cursor, if it has been committed.
     #[inline]
-    fn peek(&self) -> Option<Header> {
+    pub(super) fn peek(&self) -> Option<Header> {
         let word = self.memory.word(self.position).load(Relaxed);
         if word & LAP_BITS != self.memory.geometry().lap(self.position) {
             return None;
@@ -189,7 +192,12 @@ impl Reader {
         }))
     }
 
-    fn read_slow(&mut self, header: Option<Header>) -> Result<Read<'_>, Malformed> {
+    fn read_slow(&mut self, mut header: Option<Header>) -> Result<Read<'_>, Malformed> {
+        if header.is_some_and(|it| (it.kind(), it.body_len()) == (Kind::LARGE, ANNOUNCEMENT_LEN))
+            && self.pass_large(ANNOUNCEMENT_LEN)
+        {
+            header = self.peek();
+        }
         let found = header.map(|header| self.fetch(header)).transpose();
         // Checked first: what an overtaken reader loaded is not the writer's fault.
         if self.is_behind() {
@@ -212,8 +220,7 @@ impl Reader {
             // SAFETY: as in `read`.
             unsafe { bytes.borrow() }
         } else {
-            // SAFETY: `fetch` filled at least `kept` bytes, and any word is eight valid bytes.
-            unsafe { std::slice::from_raw_parts(self.copy.as_ptr().cast(), kept) }
+            &self.copied()[..kept]
         };
         let record = Record {
             kind,
@@ -225,6 +232,35 @@ impl Reader {
         } else {
             Read::TooLarge(record, len)
         })
+    }
+
+    /// Moves past a `LARGE` record of `len` bytes, unless the writer has overtaken us.
+    pub(super) fn pass_large(&mut self, len: usize) -> bool {
+        let is_intact = !self.is_behind();
+        if is_intact {
+            self.position = after(self.position, Header::new(Kind::LARGE, 0, len));
+            (self.publish_at, self.segment.end) = (0, 0);
+        }
+        is_intact
+    }
+
+    pub(super) fn memory(&self) -> &Memory {
+        &self.memory
+    }
+
+    /// Copies a range of `len` bytes for [`Reader::copied`].
+    pub(super) fn copy_in(&mut self, bytes: Bytes, len: usize) {
+        if self.copy.len() < len.div_ceil(8) {
+            self.copy.resize(len.div_ceil(8), 0);
+        }
+        // SAFETY: `self.memory` is alive.
+        unsafe { bytes.copy_to(&mut self.copy) };
+    }
+
+    /// Starts with the last copy.
+    pub(super) fn copied(&self) -> &[u8] {
+        // SAFETY: any word is eight valid bytes.
+        unsafe { std::slice::from_raw_parts(self.copy.as_ptr().cast(), 8 * self.copy.len()) }
     }
 
     /// Whether there is the memory to copy a body of `len` bytes.
@@ -252,11 +288,8 @@ impl Reader {
         {
             return Err(OUTSIDE);
         }
-        if kind == Kind::LARGE {
-            let [offset, about] =
-                [8, 16].map(|at| u64::from_le(self.memory.word(self.position + at).load(Relaxed)));
-            (kind, len) = (Kind((about >> 32) as u8), about as u32 as usize);
-            arena_offset = Some(offset as usize);
+        if let Some(large) = Large::at(&self.memory, self.position, header) {
+            (kind, len, arena_offset) = (large.kind, large.len, Some(large.offset));
         }
         let is_whole = !self.is_too_large(kind, len) && (self.borrows || self.can_copy(len));
         let kept = if is_whole { len } else { len.min(8) };
@@ -266,11 +299,7 @@ impl Reader {
             None => unsafe { self.memory.in_ring(self.position + 8, kept) },
         };
         if !self.borrows {
-            if self.copy.len() < kept.div_ceil(8) {
-                self.copy.resize(kept.div_ceil(8), 0);
-            }
-            // SAFETY: `self.memory` is alive.
-            unsafe { bytes.copy_to(&mut self.copy) };
+            self.copy_in(bytes, kept);
         }
         Ok((kind, len, is_whole, bytes))
     }

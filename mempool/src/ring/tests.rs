@@ -2,7 +2,8 @@ use fastrand::Rng;
 use verbus_proto::wire::record::Kind;
 
 use super::testing::Sender;
-use super::{Geometry, Memory, Read, Reader, Writer};
+use super::{Claim, Geometry, Memory, Read, Reader, Writer};
+use crate::user::Owner;
 
 const RING: usize = 64 << 10;
 const LEN_MAX: usize = 200_000;
@@ -240,6 +241,7 @@ fn a_corrupt_ring_is_an_error_and_never_a_fault() {
 fn readers_can_neither_write_nor_shrink_the_data() {
     let (_memory, files) = Memory::create(Geometry::new(RING, 0, 0, false)).unwrap();
     assert!(rustix::io::pwrite(&files[0], b"x", 0).is_err());
+    assert!(rustix::io::pwrite(&files[2], b"x", 0).is_err());
     assert!(
         files
             .iter()
@@ -250,10 +252,10 @@ fn readers_can_neither_write_nor_shrink_the_data() {
 #[test]
 fn another_layout_is_refused_with_both_versions() {
     let file = || rustix::fs::memfd_create("ring", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
-    let files = [file(), file()];
+    let files = [file(), file(), file()];
     rustix::io::write(&files[0], b"verbring\x09\0\0\0\0\0\0\0").unwrap();
     let error = Memory::open(&files).unwrap_err().to_string();
-    assert!(error.contains("version 9 and ours 2"), "{error}");
+    assert!(error.contains("version 9 and ours 3"), "{error}");
 }
 
 #[test]
@@ -266,8 +268,10 @@ fn a_ring_that_claims_memory_it_does_not_have_is_refused() {
     rustix::io::write(&sparse, &preamble).unwrap();
     rustix::fs::ftruncate(&sparse, 2 << 30).unwrap();
     rustix::fs::fcntl_add_seals(&sparse, rustix::fs::SealFlags::SHRINK).unwrap();
-    let [_, control] = files;
-    let error = Memory::open(&[sparse, control]).unwrap_err().to_string();
+    let [_, control, arena] = files;
+    let error = Memory::open(&[sparse, control, arena])
+        .unwrap_err()
+        .to_string();
     assert!(error.contains("more memory than it has"), "{error}");
 }
 
@@ -281,7 +285,7 @@ fn bytes_at(file: &std::os::fd::OwnedFd, offset: usize, len: usize) -> Vec<u8> {
 #[test]
 fn a_ring_has_these_bytes() {
     let geometry = Geometry::new(RING, 0, 0, false);
-    let (memory, [data, control]) = Memory::create(geometry).unwrap();
+    let (memory, [data, control, _]) = Memory::create(geometry).unwrap();
     // SAFETY: the only writer.
     let mut sender = Sender::new(unsafe { Writer::new(memory, 7) });
     sender.writer().admit(1);
@@ -299,23 +303,23 @@ fn a_ring_has_these_bytes() {
     assert_eq!(bytes_at(&data, 0, 8), b"verbring");
     assert_eq!(
         bytes_at(&data, 8, 40),
-        words(&[2, 0x1_0000, 0x4_0000, 0, 0])
+        words(&[3, 0x1_0000, 0x4_0000, 0, 0])
     );
     assert_eq!(
         bytes_at(&control, 2 * super::layout::SLOT_LEN, 24),
         words(&[0, 7, 1])
     );
     assert_eq!(
-        bytes_at(&data, 0x5_0000, 11),
+        bytes_at(&data, 0x1_0000, 11),
         b"\x03\0\0\x41\x0b\x0a\0\0abc"
     );
     let packed = b"\x01\0\0\x61\x01\0\0\0d\0\0\0\0\0\0\0\x02\0\0\x61\x02\0\0\0ef";
-    assert_eq!(bytes_at(&data, 0x5_0040, packed.len()), packed);
+    assert_eq!(bytes_at(&data, 0x1_0040, packed.len()), packed);
 }
 
 #[test]
 fn a_reader_cannot_move_another_s_cursor() {
-    let (memory, [_, control]) = Memory::create(Geometry::new(RING, 0, 0, false)).unwrap();
+    let (memory, [_, control, _]) = Memory::create(Geometry::new(RING, 0, 0, false)).unwrap();
     let _cursor = memory.attach_reader(0).unwrap();
     // SAFETY: the only writer.
     let mut sender = Sender::new(unsafe { Writer::new(memory, 0) });
@@ -358,4 +362,92 @@ fn records_are_packed_only_while_every_reader_is_behind() {
     assert_eq!(spacing(500, 1), 64);
     assert_eq!(spacing(500, 0), 40);
     assert_eq!(spacing(500, 2), 64);
+}
+
+/// Claims a body of `len` bytes, announces it, and writes all of it as `byte`.
+fn begin_copy(writer: &mut Writer, len: usize, byte: u8) -> Claim {
+    let claim = writer.claim(len).unwrap();
+    // SAFETY: the claim is the latest.
+    unsafe {
+        writer.announce(&claim, Kind::MESSAGE, 0);
+        writer.fill_end(&claim, &vec![byte; len]);
+    }
+    claim
+}
+
+fn end_copy(writer: &mut Writer, claim: Claim) {
+    // SAFETY: callers pass the latest.
+    unsafe { writer.commit(claim, Kind::MESSAGE, 0) }
+}
+
+fn assert_reads(reader: &mut Reader, len: usize, byte: u8) {
+    let read = reader.read().unwrap();
+    assert!(matches!(read, Read::Record(record) if record.body == vec![byte; len]));
+    reader.publish(0);
+}
+
+#[test]
+fn an_announced_body_is_copied_early_and_delivered_only_once_it_is_committed() {
+    let (mut writer, mut readers) = ring(false, 2);
+    let mut memory = Owner::from(vec![0; LEN_MAX]);
+    let claim = begin_copy(&mut writer, LEN_MAX, 7);
+    let large = readers[0].peek_large().unwrap();
+    assert!(!readers[0].read_into(large, 3, &memory.span_mut(0..LEN_MAX).unwrap()));
+    assert_eq!(memory.get().unwrap()[LEN_MAX - 4..], [7, 0, 0, 0]);
+    assert!(readers.iter_mut().all(|it| it.read() == Ok(Read::Empty)));
+    end_copy(&mut writer, claim);
+    (readers.iter_mut()).for_each(|it| assert_reads(it, LEN_MAX, 7));
+
+    let claim = begin_copy(&mut writer, LEN_MAX, 8);
+    end_copy(&mut writer, claim);
+    let large = readers[0].peek_large().unwrap();
+    assert!(readers[0].read_into(large, 3, &memory.span_mut(0..LEN_MAX).unwrap()));
+    assert_eq!(readers[0].kept(large, 3).body, [8; 3]);
+    assert!(
+        memory.get().unwrap()[..LEN_MAX - 3]
+            .iter()
+            .all(|it| *it == 8)
+    );
+    assert!(!readers[0].is_ready());
+    assert_reads(&mut readers[1], LEN_MAX, 8);
+}
+
+#[test]
+fn a_body_that_has_been_overwritten_is_not_read_into_memory() {
+    let (mut writer, mut readers) = ring(true, 1);
+    let mut memory = Owner::from(vec![0; LEN_MAX]);
+    assert!(writer.write(Kind::MESSAGE, 0, LEN_MAX, |body| body.fill(1)));
+    assert!(matches!(readers[0].read(), Ok(Read::Record(it)) if it.kind == Kind::POSITION));
+    let large = readers[0].peek_large().unwrap();
+    assert!((0..4).all(|_| writer.write(Kind::MESSAGE, 0, LEN_MAX, |body| body.fill(2))));
+    assert!(!readers[0].read_into(large, 0, &memory.span_mut(0..LEN_MAX).unwrap()));
+}
+
+#[test]
+fn idle_pages_go_back_but_for_those_of_unread_bodies_and_open_claims() {
+    let (memory, files) = Memory::create(Geometry::new(RING, LEN_MAX, 0, false)).unwrap();
+    // SAFETY: the only writer.
+    let mut writer = unsafe { Writer::new(memory.clone(), 0) };
+    writer.admit(0);
+    let mut reader = Reader::admitted(&memory, 0, LEN_MAX, false).unwrap().0;
+    let (pages, mut now) = (writer.idle_pages(), std::time::Instant::now());
+    let mut after_idling = |kept_from| {
+        for _ in 0..2 {
+            now += std::time::Duration::from_secs(1);
+            pages.give_back(now, [0].into_iter(), kept_from);
+        }
+        rustix::fs::fstat(&files[2]).unwrap().st_blocks as usize * 512
+    };
+    let claim = begin_copy(&mut writer, LEN_MAX, 1);
+    assert!(after_idling(u64::MAX) >= LEN_MAX);
+    end_copy(&mut writer, claim);
+    assert!(writer.write(Kind::MESSAGE, 0, LEN_MAX, |body| body.fill(2)));
+    assert!(after_idling(u64::MAX) >= 2 * LEN_MAX);
+    assert_reads(&mut reader, LEN_MAX, 1);
+    assert!(after_idling(0) >= 2 * LEN_MAX);
+    assert!((LEN_MAX..LEN_MAX + RING).contains(&after_idling(u64::MAX)));
+    assert_reads(&mut reader, LEN_MAX, 2);
+    assert_eq!(after_idling(u64::MAX), 0);
+    drop(begin_copy(&mut writer, LEN_MAX, 3));
+    assert_eq!(after_idling(u64::MAX), 0);
 }

@@ -11,9 +11,11 @@ use super::claim::Claim;
 use super::cursors::Cursors;
 use super::fast_writer::{FastWriter, PACKED_LEN_MAX};
 use super::history::{Checkpoint, History, Oldest};
+use super::idle_pages::{ClaimGuard, IdlePages};
 use super::layout::{DESCRIPTOR_LEN, LINE, MORE, SLACK, SMALL_LEN_MAX, SharedWord, after, line_up};
 use super::load::{LoadDetector, Sample};
 use super::memory::{Bytes, Memory, fence, now};
+use super::pipelining::Large;
 
 /// How much is written between polls of the readers' cursors. In burst mode it is more, because
 /// a longer `memset` is faster.
@@ -43,9 +45,13 @@ pub struct Writer {
     packs: bool,
     /// The position of the record whose body in the arena was last cleared.
     arena_cleared_at: Option<u64>,
+    /// Whether the last body in the arena was a copy, which clearing would only delay, or all are.
+    copies_bodies: bool,
+    copies_all: bool,
     /// The position and header of a batch's first record, which hides the rest until it is stored.
     held: Option<(u64, u64)>,
     arena: Arena,
+    idle_pages: Arc<IdlePages>,
     cursors: Cursors,
     keeps_start: bool,
     history: Option<Box<History>>,
@@ -63,6 +69,7 @@ impl Writer {
         assert!(memory.is_writable());
         Self {
             arena: Arena::new(memory.geometry()),
+            idle_pages: Arc::new(IdlePages::new(memory.clone())),
             memory,
             position: 0,
             limit: 0,
@@ -73,6 +80,8 @@ impl Writer {
             batching: false,
             packs: false,
             arena_cleared_at: None,
+            copies_bodies: false,
+            copies_all: false,
             load: LoadDetector::new(Sample {
                 time: now(),
                 bytes: 0,
@@ -224,7 +233,7 @@ impl Writer {
         Claim {
             body,
             len,
-            arena_offset: None,
+            in_arena: None,
         }
     }
 
@@ -249,7 +258,9 @@ impl Writer {
         }
         let offset = self.arena.find(len)?;
         let body = self.memory.in_arena(offset, len)?;
+        let guard = self.idle_pages.note_claim(offset + len);
         if self.load.is_bursting()
+            && !self.copies_bodies
             && self.arena_cleared_at.replace(self.position) != Some(self.position)
         {
             // SAFETY: the arena has just found it free.
@@ -258,7 +269,7 @@ impl Writer {
         Some(Claim {
             body,
             len,
-            arena_offset: Some(offset),
+            in_arena: Some((offset, guard)),
         })
     }
 
@@ -388,9 +399,9 @@ impl Writer {
     #[inline]
     pub unsafe fn commit(&mut self, claim: Claim, kind: Kind, tag: u32) {
         claim.body.written();
-        match claim.arena_offset {
+        match claim.in_arena {
             None => self.commit_in_ring(kind, tag, claim.len),
-            Some(offset) => self.commit_large(offset, claim.len, kind, tag),
+            Some(place) => self.commit_large(place, claim.len, kind, tag),
         }
     }
 
@@ -413,12 +424,15 @@ impl Writer {
     }
 
     #[cold]
-    fn commit_large(&mut self, offset: usize, len: usize, kind: Kind, tag: u32) {
+    fn commit_large(&mut self, place: (usize, ClaimGuard), len: usize, kind: Kind, tag: u32) {
+        let (offset, _guard) = place;
         self.count(kind);
-        let descriptor =
-            [offset as u64, len as u64 | u64::from(kind.0) << 32].map(u64::to_le_bytes);
+        let descriptor = Large::describe(offset, len, kind).map(u64::to_le_bytes);
         self.write_small(Kind::LARGE, tag, descriptor.as_flattened());
-        self.arena.occupy(offset, len, self.position);
+        self.arena.occupy(offset, len, self.head());
+        let filled = self.memory.shared(SharedWord::Filled).load(Relaxed);
+        self.copies_bodies = self.copies_all || filled == self.arena.bytes_ever();
+        self.idle_pages.note_commit(&self.arena);
         self.note_checkpoint();
     }
 
@@ -479,7 +493,7 @@ impl Writer {
     }
 
     /// Writes a record of the ring's own, outside any batch.
-    fn write_small(&mut self, kind: Kind, tag: u32, body: &[u8]) {
+    pub(super) fn write_small(&mut self, kind: Kind, tag: u32, body: &[u8]) {
         self.note_claim(body.len());
         // SAFETY: no reader has reached the body, since callers either hold a claim on it or use
         // the slack.
@@ -491,6 +505,16 @@ impl Writer {
         bytes.written();
         let (start, header) = self.pass(Header::new(kind, tag, body.len()));
         self.publish(start, header);
+    }
+
+    /// Whether records of `len` bytes in all need no poll of the readers.
+    pub(super) fn has_room_for(&self, len: u64) -> bool {
+        self.position + len <= self.limit
+    }
+
+    /// The bytes of all bodies that have been committed in the arena.
+    pub(super) fn arena_bytes(&self) -> u64 {
+        self.arena.bytes_ever()
     }
 
     /// Where the next record goes.
@@ -590,6 +614,16 @@ impl Writer {
     /// Asks readers to report when they make room, and returns whether the request is new.
     pub fn request_wake(&self, on: bool) -> bool {
         self.memory.request_writer_wake(on)
+    }
+
+    /// Says that every body in the arena will be written by `memcpy`.
+    pub fn expect_copies(&mut self) {
+        self.copies_all = true;
+    }
+
+    /// What gives the arena's pages back.
+    pub fn idle_pages(&self) -> Arc<IdlePages> {
+        Arc::clone(&self.idle_pages)
     }
 
     /// The ring.

@@ -240,6 +240,15 @@ impl Bindings {
         }
     }
 
+    /// Where the payload starts in a message on a topic that is named and wanted.
+    pub fn payload_at(&self, id: u32) -> Option<usize> {
+        match self.get(id)? {
+            Binding::Wanted(_) => Some(0),
+            Binding::Stamped(_) => Some(STAMP_LEN),
+            _ => None,
+        }
+    }
+
     /// Assigns the number `next` to a message of `len` bytes, and returns its delivery, if it has
     /// one.
     fn number<'a>(

@@ -140,9 +140,8 @@ impl Stream {
             return Ok(());
         }
         let mut loan = self.loan(topic, len)?;
-        let (first, rest) = loan.bytes_mut().split_at_mut(header.len());
-        first.copy_from_slice(header);
-        rest.copy_from_slice(body.bytes());
+        loan.bytes_mut()[..header.len()].copy_from_slice(header);
+        loan.fill_end(body.bytes());
         loan.send();
         count_copy(&self.listed.row, body.len());
         Ok(())
@@ -199,6 +198,18 @@ impl Loan<'_> {
             Space::Sender(space) => space.bytes_mut(self.len),
             Space::Stamped(space) => &mut space.bytes_mut(STAMP_LEN + self.len)[STAMP_LEN..],
         }
+    }
+
+    /// Copies `bytes` to the end of the message, which must then be sent.
+    fn fill_end(&mut self, bytes: &[u8]) {
+        if let Space::Sender(space) | Space::Stamped(space) = &mut self.space
+            && let (StreamSender::Shm(sender), Some(claim)) = (&mut *space.0, &space.1)
+        {
+            // SAFETY: the loan has had the sender to itself since the claim.
+            return unsafe { sender.fill_end(claim, self.topic, bytes) };
+        }
+        let start = self.len - bytes.len();
+        self.bytes_mut()[start..].copy_from_slice(bytes);
     }
 
     /// Sends it.

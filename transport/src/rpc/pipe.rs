@@ -282,9 +282,10 @@ impl PipeReceiver {
     }
 
     /// Lets large payloads go straight into this memory.
-    pub fn receive_into(&self, receives: &Arc<Receives>) {
-        if let Self::Net(receiver) = self {
-            receiver.receive_into(receives);
+    pub fn receive_into(&mut self, receives: &Arc<Receives>) {
+        match self {
+            Self::Shm(receiver) => receiver.receive_into(receives),
+            Self::Net(receiver) => receiver.receive_into(receives),
         }
     }
 

@@ -247,6 +247,22 @@ impl ControlThread {
     pub fn spawn(&self, task: impl Task + 'static) -> TaskHandle {
         self.commands.spawn(Box::new(task))
     }
+
+    /// What a task can keep, to start others.
+    pub fn spawner(&self) -> Spawner {
+        Spawner(Arc::clone(&self.commands))
+    }
+}
+
+/// Starts tasks from any thread, and does not keep the control thread alive.
+#[derive(Clone)]
+pub struct Spawner(Arc<CommandQueue>);
+
+impl Spawner {
+    /// Starts a task.
+    pub fn spawn(&self, task: impl Task + 'static) -> TaskHandle {
+        self.0.spawn(Box::new(task))
+    }
 }
 
 impl Drop for ControlThread {

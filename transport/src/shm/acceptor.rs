@@ -54,6 +54,9 @@ pub(super) trait AcceptHandler: Send + 'static {
     /// Tells a peer that we are leaving on purpose.
     fn leave(_: &LocalSocket) {}
 
+    /// Runs every [`LAG_PERIOD`].
+    fn tick(&mut self) {}
+
     /// Runs for each peer every [`LAG_PERIOD`].
     fn sample(&mut self, _: &mut Self::Accepted) {}
 }
@@ -226,6 +229,7 @@ impl<H: AcceptHandler> Task for Acceptor<H> {
             for (_, (_, accepted)) in &mut self.peers.all {
                 self.handler.sample(accepted);
             }
+            self.handler.tick();
             self.accept_queue.expire(turn.now);
         }
         if turn.now >= self.next_check {

@@ -53,7 +53,7 @@ pub(super) trait ConnectHandler: Send + 'static {
     ) -> Result<Self::Connected>;
 
     /// Takes what a listener sends after its acceptance, and returns whether we stay.
-    fn hear(&mut self, _: &mut Self::Connected, _bytes: &[u8]) -> bool {
+    fn hear(&mut self, _: &mut Self::Connected, _bytes: &[u8], _: Vec<OwnedFd>) -> bool {
         false
     }
 
@@ -62,7 +62,10 @@ pub(super) trait ConnectHandler: Send + 'static {
         false
     }
 
-    /// Runs for each listener that has accepted us.
+    /// Runs every [`ConnectHandler::SAMPLE_PERIOD`].
+    fn tick(&mut self) {}
+
+    /// Runs as often for each listener that has accepted us.
     fn sample(&mut self, _: &mut Self::Connected) {}
 
     /// Hears that a listener has hung up after accepting us.
@@ -158,8 +161,8 @@ impl<V: ConnectHandler> Connector<V> {
         let (connection, requested) = match dial {
             DialState::Requested(connection, requested) => (connection, requested),
             DialState::Connected(connection, mut connected) => {
-                if stays(&connection, |bytes, _| {
-                    self.handler.hear(&mut connected, bytes)
+                if stays(&connection, |bytes, files| {
+                    self.handler.hear(&mut connected, bytes, files)
                 }) {
                     return Ok(Some(match V::has_given_up(&connected) {
                         true => DialState::RetryAt(now + RETRY_PAUSE),
@@ -281,6 +284,7 @@ impl<V: ConnectHandler> Task for Connector<V> {
     fn run(&mut self, turn: &Turn<'_>) -> Next {
         if turn.now >= self.next_sample {
             self.next_sample = in_step(turn.now, V::SAMPLE_PERIOD);
+            self.handler.tick();
             for dial in self.dials.values_mut() {
                 if let DialState::Connected(_, connected) = dial {
                     self.handler.sample(connected);

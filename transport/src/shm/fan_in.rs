@@ -184,11 +184,15 @@ impl ConnectHandler for Dialling {
         Ok(reader)
     }
 
-    fn hear(&mut self, reader: &mut ReaderSlot, bytes: &[u8]) -> bool {
+    fn hear(&mut self, reader: &mut ReaderSlot, bytes: &[u8], _: Vec<OwnedFd>) -> bool {
         Control::all_in(bytes).for_each(|control| self.downstream.hear(control));
         reader.hear(bytes);
         self.publisher.publication.node.wakeup.wake();
         true
+    }
+
+    fn tick(&mut self) {
+        self.publisher.tick();
     }
 
     fn sample(&mut self, reader: &mut ReaderSlot) {

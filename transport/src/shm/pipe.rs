@@ -2,34 +2,39 @@
 //! two writers ever contend.
 
 use std::os::fd::{AsFd, OwnedFd};
+use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Instant;
 
-use verbus_mempool::ring::{FastWriter, Geometry, Memory, Read, Reader, Writer};
+use verbus_mempool::ring::{FastWriter, Geometry, IdlePages, Memory, Read, Reader, Writer};
+use verbus_mempool::user::Span;
 use verbus_proto::offset::Sample;
 use verbus_proto::time::Nanos;
 use verbus_proto::wire::handshake::{Answer, Hello, Purpose};
 use verbus_proto::wire::record::{Kind, copy_short};
 
 use super::acceptor::{AcceptHandler, Acceptor, failure_answer};
+use super::access::{AccessGuard, AccessLink, DriverCell};
 use super::connector::{ConnectHandler, ConnectorHandle, start_connector};
-use super::ring_end::{Gone, GoneGuard, open_ring};
+use super::placing::Placing;
+use super::ring_end::{Gone, GoneGuard, SLOT, open_ring, read_pipe};
 use super::slots::{HangUpGuard, Slot, Slots};
+use crate::access::Driver;
 use crate::config::Address;
 use crate::error::{Error, ErrorKind, Result, protocol};
 use crate::events::{Peer, Role};
 use crate::runtime::Runtime;
-use crate::runtime::control::TaskHandle;
+use crate::runtime::control::{Spawner, TaskHandle};
 use crate::runtime::discovery::{DiscoveryDir, LocalSocket};
 use crate::runtime::mailbox::Mailbox;
 use crate::runtime::steady;
 use crate::runtime::wakeup::Wakeup;
 use crate::shm::ready_bitmap::ReadyBitmap;
-use crate::state::lane::{LaneInfo, body_len_max, service_taken};
+use crate::state::lane::{LaneInfo, body_len_max, head_len, service_taken};
 use crate::state::node::{EndpointCounters, NodeState};
 use crate::state::peer::ConnectedPeer;
-
-/// Each ring has one reader.
-const SLOT: usize = 0;
+use crate::state::receives::{Receives, count_copy};
+use crate::stats::Row;
 
 const ARRIVALS_MAX: usize = 1024;
 
@@ -38,15 +43,15 @@ pub(crate) struct ShmSender {
     fast_path: FastWriter,
     peer: Arc<Wakeup>,
     gone: Gone,
+    row: Row,
+    driver: DriverCell,
     /// A client's: the server's ready bitmap, and our slot in it.
     bitmap: Option<(ReadyBitmap, usize)>,
 }
 
 impl ShmSender {
-    pub fn driver(&self) -> std::rc::Rc<dyn crate::access::Driver> {
-        let row = Runtime::shared().expect("it is in use").counters.row();
-        let cause = Error::new(ErrorKind::Unsupported, "shm:// has no gets or puts");
-        crate::access::Ended::driver(row, cause)
+    pub fn driver(&self) -> Rc<dyn Driver> {
+        self.driver.get()
     }
 
     #[inline]
@@ -59,32 +64,43 @@ impl ShmSender {
     ) -> bool {
         let is_sent =
             self.write_fast(kind, tag, head, bytes) || self.write_any(kind, tag, head, bytes);
-        let memory = self.fast_path.memory();
-        if memory.has_sleepers() && memory.take_sleepers().count() > 0 {
-            self.wake_reader();
-        }
+        self.wake_if_asleep();
         is_sent
     }
 
-    /// The same, with `body` after the `header`.
+    /// The same, with `body` after the `header`. The peer can copy it out as it is copied in.
     pub fn send_from<const N: usize>(
         &mut self,
         kind: Kind,
         tag: u32,
         head: [u64; N],
         header: &[u8],
-        body: &verbus_mempool::user::Span,
+        body: &Span,
     ) -> bool {
         let start = 8 * N + header.len();
-        let is_sent = (self.writer()).write(kind, tag, start + body.len(), |space| {
-            fill(&mut space[..start], head, header);
-            space[start..].copy_from_slice(body.bytes());
-        });
+        let claim = self.writer().claim(start + body.len());
+        let is_sent = claim.is_some();
+        if let Some(claim) = claim {
+            // SAFETY: the claim is the writer's latest throughout.
+            unsafe {
+                fill(&mut claim.body()[..start], head, header);
+                self.writer.announce(&claim, kind, tag);
+                self.wake_if_asleep();
+                self.writer.fill_end(&claim, body.bytes());
+                self.writer.commit(claim, kind, tag);
+            }
+            count_copy(&self.row, body.len());
+        }
+        self.wake_if_asleep();
+        is_sent
+    }
+
+    #[inline(always)]
+    fn wake_if_asleep(&self) {
         let memory = self.fast_path.memory();
         if memory.has_sleepers() && memory.take_sleepers().count() > 0 {
             self.wake_reader();
         }
-        is_sent
     }
 
     #[cold]
@@ -171,6 +187,9 @@ pub(crate) struct ShmReceiver {
     pub presence: ConnectedPeer,
     /// A server's: the client's slot.
     slot: Option<Arc<Slot>>,
+    /// Set by the endpoint that adopts it.
+    placing: Option<Placing>,
+    access: Arc<AccessLink>,
 }
 
 impl ShmReceiver {
@@ -182,11 +201,26 @@ impl ShmReceiver {
         if self.gone.get() && !self.reader.is_ready() {
             return Err(Gone::error());
         }
-        self.reader.read().map_err(protocol)
+        let read = match self.placing.as_mut().filter(|it| it.is_used()) {
+            Some(placing) => placing.read(&mut self.reader, |large| {
+                matches!(large.kind, Kind::REQUEST | Kind::REPLY).then(|| head_len(large.kind))
+            }),
+            None => self.reader.read(),
+        };
+        if matches!(read, Ok(Read::Empty)) {
+            self.access.poll();
+        }
+        read.map_err(protocol)
+    }
+
+    /// Has large payloads read straight into an endpoint's posted memory.
+    pub fn receive_into(&mut self, receives: &Arc<Receives>) {
+        self.placing = Some(Placing::new(receives, &self.presence));
     }
 
     #[inline(always)]
     pub fn pause(&mut self) {
+        self.placing.iter_mut().for_each(Placing::settle);
         if self.reader.publish(0) {
             self.peer.wake();
         }
@@ -194,16 +228,36 @@ impl ShmReceiver {
 
     #[inline]
     pub fn is_ready(&self) -> bool {
-        self.reader.is_ready() || self.gone.get()
+        self.reader.is_ready() || self.gone.get() || {
+            self.access.attend();
+            false
+        }
     }
 
     pub fn request_wake(&self, on: bool) -> bool {
+        self.access.set_asleep(on);
         self.memory.request_wake(SLOT, on)
     }
 }
 
 /// Both halves of a connection, and who is at its other end.
 pub(crate) struct ShmPipe(pub ShmSender, pub ShmReceiver, pub Peer);
+
+/// What the control thread keeps of a pipe until the peer hangs up.
+struct PipeGuard {
+    // Dropped first, so that the thread which `gone` wakes finds its transfers ended.
+    access: AccessGuard,
+    gone: GoneGuard,
+    idle_pages: Arc<IdlePages>,
+}
+
+impl PipeGuard {
+    fn give_back_pages(&self) {
+        let now = Instant::now();
+        self.idle_pages.give_back(now, [SLOT].into_iter(), u64::MAX);
+        self.access.give_back_pages(now);
+    }
+}
 
 /// Makes our ring, and sends it with `handshake` and, from a server, its ready bitmap.
 fn offer_ring(
@@ -219,7 +273,8 @@ fn offer_ring(
     // SAFETY: the memory is new.
     let mut writer = unsafe { Writer::new(memory, 0) };
     writer.admit(SLOT);
-    let mut files = vec![files[0].as_fd(), files[1].as_fd(), node.wakeup.as_fd()];
+    let mut files = Vec::from_iter(files.iter().map(AsFd::as_fd));
+    files.push(node.wakeup.as_fd());
     files.extend(bitmap.map(AsFd::as_fd));
     connection.send(handshake, &files)?;
     Ok(writer)
@@ -231,10 +286,7 @@ struct PeerRing(Reader, Memory, Arc<Wakeup>);
 impl PeerRing {
     fn open(node: &NodeState, files: Vec<OwnedFd>) -> Result<Self> {
         let ((memory, wakeup), options) = (open_ring(files)?, &node.address.options);
-        let reader = Reader::admitted(&memory, SLOT, body_len_max(options), options.copy);
-        let (reader, _) = reader
-            .filter(|_| !memory.geometry().lossy)
-            .ok_or_else(|| protocol("the peer's ring is not a pipe"))?;
+        let reader = read_pipe(&memory, body_len_max(options), options.copy)?;
         Ok(Self(reader, memory, Arc::new(wakeup)))
     }
 
@@ -242,19 +294,25 @@ impl PeerRing {
         self,
         writer: Writer,
         node: &Arc<NodeState>,
+        (socket, spawner): (&LocalSocket, &Spawner),
         name: &str,
         peer: Peer,
-    ) -> (ShmPipe, GoneGuard) {
+    ) -> (ShmPipe, PipeGuard) {
         let (Self(reader, memory, wakeup), gone) = (self, Gone::default());
-        let (guard, presence) = (
-            gone.guard(&node.wakeup),
-            ConnectedPeer::new(node, name, peer.clone(), node.counters.row()),
-        );
+        let presence = ConnectedPeer::new(node, name, peer.clone(), node.counters.row());
+        let access = AccessLink::new(node, socket, spawner, presence.row());
+        let guard = PipeGuard {
+            access: AccessGuard(Arc::clone(&access)),
+            gone: gone.guard(&node.wakeup),
+            idle_pages: writer.idle_pages(),
+        };
         let sender = ShmSender {
             fast_path: FastWriter::new(writer.memory(), usize::MAX),
             writer,
             peer: Arc::clone(&wakeup),
             gone: gone.clone(),
+            row: presence.row().clone(),
+            driver: DriverCell::new(&access),
             bitmap: None,
         };
         (
@@ -267,6 +325,8 @@ impl PeerRing {
                     gone,
                     presence,
                     slot: None,
+                    placing: None,
+                    access,
                 },
                 peer,
             ),
@@ -305,6 +365,7 @@ impl ShmServer {
             service: service.into(),
             arrivals: Arc::clone(&arrivals),
             slots: Arc::clone(&slots),
+            spawner: runtime.control.spawner(),
         };
         let prefix = format!(
             "{}{}.",
@@ -345,12 +406,13 @@ struct ServerHandler {
     service: String,
     arrivals: Arc<Mailbox<(usize, Box<ShmPipe>)>>,
     slots: Arc<Slots>,
+    spawner: Spawner,
 }
 
 impl AcceptHandler for ServerHandler {
     const PEER: Role = Role::Client;
     /// Dropped in this order, so that the server finds the client gone when it looks.
-    type Accepted = (GoneGuard, HangUpGuard);
+    type Accepted = (PipeGuard, HangUpGuard);
 
     fn admit(
         &mut self,
@@ -384,11 +446,31 @@ impl AcceptHandler for ServerHandler {
             Some(&self.slots.file),
         )
         .map_err(|cause| failure_answer("make a ring", cause))?;
-        let (mut halves, guard) = theirs.join(writer, &self.node, &self.service, peer);
+        let (mut halves, guard) = theirs.join(
+            writer,
+            &self.node,
+            (connection, &self.spawner),
+            &self.service,
+            peer,
+        );
         halves.1.slot = Some(Arc::clone(&slot));
         // There was room just now, and only this thread posts.
         let _ = self.arrivals.post((slot.0, Box::new(halves)));
         Ok((guard, HangUpGuard(slot, Arc::clone(&self.node.wakeup))))
+    }
+
+    fn hear(
+        &mut self,
+        (pipe, _): &mut Self::Accepted,
+        _: &LocalSocket,
+        bytes: &[u8],
+        files: Vec<OwnedFd>,
+    ) -> bool {
+        pipe.access.hear(bytes, files).is_ok()
+    }
+
+    fn sample(&mut self, (pipe, _): &mut Self::Accepted) {
+        pipe.give_back_pages();
     }
 }
 
@@ -415,6 +497,7 @@ impl ShmClient {
             address: address.clone(),
             name: client.name.clone(),
             has_looked: false,
+            spawner: runtime.control.spawner(),
             updates: Arc::clone(&updates),
         };
         Ok(Self {
@@ -448,6 +531,7 @@ struct ClientHandler {
     name: String,
     /// Whether the client has been told of a look that found no server.
     has_looked: bool,
+    spawner: Spawner,
     updates: Arc<Mailbox<LaneUpdate>>,
 }
 
@@ -455,7 +539,7 @@ impl ConnectHandler for ClientHandler {
     const PEER: Role = Role::Server;
     /// Our ring, and when we offered it.
     type Requested = (Writer, Nanos);
-    type Connected = GoneGuard;
+    type Connected = PipeGuard;
 
     fn send_hello(&mut self, _: &str, connection: &LocalSocket) -> Result<Self::Requested> {
         let asked = steady::now();
@@ -471,11 +555,11 @@ impl ConnectHandler for ClientHandler {
     fn accepted(
         &mut self,
         (writer, asked): Self::Requested,
-        _: &LocalSocket,
+        connection: &LocalSocket,
         peer: Peer,
         answer: Answer,
         mut files: Vec<OwnedFd>,
-    ) -> Result<GoneGuard> {
+    ) -> Result<PipeGuard> {
         let Answer::Lane {
             lane,
             lanes,
@@ -497,8 +581,13 @@ impl ConnectHandler for ClientHandler {
             .ok_or_else(|| protocol("the server sent no ready bitmap"))?;
         let bitmap = ReadyBitmap::open(&bitmap)
             .map_err(|cause| Error::io("map the server's ready bitmap", cause))?;
-        let (mut halves, guard) =
-            PeerRing::open(&self.node, files)?.join(writer, &self.node, &self.name, peer);
+        let (mut halves, guard) = PeerRing::open(&self.node, files)?.join(
+            writer,
+            &self.node,
+            (connection, &self.spawner),
+            &self.name,
+            peer,
+        );
         halves.0.bitmap = Some((bitmap, slot.into()));
         let posted = self.updates.post(Ok((
             LaneInfo {
@@ -513,8 +602,16 @@ impl ConnectHandler for ClientHandler {
         Ok(guard)
     }
 
-    fn has_given_up(pipe: &GoneGuard) -> bool {
-        pipe.is_unheard()
+    fn hear(&mut self, pipe: &mut PipeGuard, bytes: &[u8], files: Vec<OwnedFd>) -> bool {
+        pipe.access.hear(bytes, files).is_ok()
+    }
+
+    fn has_given_up(pipe: &PipeGuard) -> bool {
+        pipe.gone.is_unheard()
+    }
+
+    fn sample(&mut self, pipe: &mut PipeGuard) {
+        pipe.give_back_pages();
     }
 
     fn failed(&mut self, cause: &Error) {

@@ -4,10 +4,11 @@ use std::cell::Cell;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Instant;
 
 use verbus_mempool::ring::{
-    Checkpoint, Claim, FastClaim, FastWriter, Geometry, Memory, Oldest, READERS_MAX,
-    TOPIC_TABLE_LEN_MAX, TopicTable, Writer,
+    Checkpoint, Claim, FastClaim, FastWriter, Files, Geometry, IdlePages, Memory, Oldest,
+    READERS_MAX, TOPIC_TABLE_LEN_MAX, TopicTable, Writer,
 };
 use verbus_proto::stream::cursor::{bind_footprint, write_bind};
 use verbus_proto::stream::{ANNOUNCEMENT_LEN_MAX, Control, Start, owed_from_oldest};
@@ -48,6 +49,8 @@ struct Admitted {
 struct Readers {
     slots: [Option<Admitted>; READERS_MAX],
     is_closed: bool,
+    /// No reader starts before this, since the pages of some bodies there have been given back.
+    floor: Checkpoint,
 }
 
 /// The control thread changes it, and the writer copies it when it sees `has_changed`. A table
@@ -66,10 +69,10 @@ impl ReaderTable {
     }
 
     /// Holds the oldest record that is kept, until the writer has read the table.
-    fn pin_oldest(&self, _: &mut Readers) -> Checkpoint {
+    fn pin_oldest(&self, readers: &mut Readers) -> Checkpoint {
         // First, so that a writer which meets the pin sees this too.
         self.has_changed.store(true, Ordering::Relaxed);
-        self.oldest.pin()
+        std::cmp::max_by_key(readers.floor, self.oldest.pin(), |it| it.position)
     }
 }
 
@@ -174,19 +177,22 @@ impl ShmPublisher {
         let readers = Readers {
             slots: [const { None }; READERS_MAX],
             is_closed: false,
+            floor: Checkpoint::default(),
         };
         let table = Arc::new(ReaderTable {
             has_changed: AtomicBool::new(false),
             readers: Mutex::new(readers),
             oldest,
         });
+        let downstreams = Downstreams::of(publication, &node.address);
         let handler = PublisherHandler {
             publication: Arc::clone(publication),
             table: Arc::clone(&table),
             memory,
             files: Arc::new(files),
+            idle_pages: writer.idle_pages(),
+            dialled: downstreams.all.len(),
         };
-        let downstreams = Downstreams::of(publication, &node.address);
         let dial = |downstream| fan_in::dial(runtime, handler.clone(), downstream);
         let connectors = downstreams
             .all
@@ -298,6 +304,19 @@ impl ShmPublisher {
         // SAFETY: as the caller promises.
         unsafe { self.writer.commit(claim, Kind::MESSAGE, topic) };
         self.wake_sleepers();
+    }
+
+    /// Copies `bytes` to the end of a claim, so that subscribers can copy them out meanwhile.
+    ///
+    /// # Safety
+    /// As for [`ShmPublisher::commit`], which must follow.
+    pub unsafe fn fill_end(&mut self, claim: &Claim, topic: u32, bytes: &[u8]) {
+        // SAFETY: as the caller promises. Waking and admitting readers writes no record.
+        unsafe {
+            self.writer.announce(claim, Kind::MESSAGE, topic);
+            self.wake_sleepers();
+            self.writer.fill_end(claim, bytes);
+        }
     }
 
     /// Sends a copy of `bytes`, or returns false for want of room.
@@ -433,7 +452,10 @@ pub(super) struct PublisherHandler {
     pub publication: Arc<SharedPublication>,
     table: Arc<ReaderTable>,
     memory: Memory,
-    files: Arc<[OwnedFd; 2]>,
+    files: Arc<Files>,
+    idle_pages: Arc<IdlePages>,
+    /// How many subscribers it dials.
+    dialled: usize,
 }
 
 pub(super) struct ReaderSlot {
@@ -442,7 +464,7 @@ pub(super) struct ReaderSlot {
     presence: ConnectedPeer,
     publication: Arc<SharedPublication>,
     memory: Memory,
-    files: Arc<[OwnedFd; 2]>,
+    files: Arc<Files>,
 }
 
 impl ReaderSlot {
@@ -546,10 +568,11 @@ impl PublisherHandler {
             slot: slot as u8,
             owed,
         };
-        let [data, control] = self.files.each_ref().map(AsFd::as_fd);
+        let [data, control, arena] = self.files.each_ref().map(AsFd::as_fd);
         let files = [
             data,
             control,
+            arena,
             publication.node.wakeup.as_fd(),
             cursor.as_fd(),
         ];
@@ -603,6 +626,23 @@ impl AcceptHandler for PublisherHandler {
     ) -> bool {
         reader.hear(bytes);
         true
+    }
+
+    /// Gives back the arena's idle pages.
+    fn tick(&mut self) {
+        let (now, publication) = (Instant::now(), &self.publication);
+        let mut readers = lock(&self.table.readers);
+        // A subscriber that is still expected is owed all that is kept, and a relay's newcomers
+        // need the summary before the last message.
+        let may_shorten = readers.slots.iter().flatten().count() >= self.dialled
+            && publication.grace_until().is_none()
+            && !publication.info.is_relay;
+        if may_shorten && let Some(floor) = self.idle_pages.excess_until(now, publication.head()) {
+            readers.floor = floor;
+        }
+        let kept_from = self.table.oldest.position().max(readers.floor.position);
+        let admitted = (0..READERS_MAX).filter(|slot| readers.slots[*slot].is_some());
+        self.idle_pages.give_back(now, admitted, kept_from);
     }
 
     fn sample(&mut self, reader: &mut ReaderSlot) {

@@ -5,17 +5,20 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use verbus_mempool::ring::Memory;
+use verbus_mempool::ring::{Memory, Reader};
 
 use crate::error::{Error, ErrorKind, Result, protocol};
 use crate::runtime::wakeup::Wakeup;
 
+/// The slot of a pipe's one reader.
+pub(super) const SLOT: usize = 0;
+
 /// Maps the ring, and adopts the eventfd, that came with a handshake message.
 pub(super) fn open_ring(files: Vec<OwnedFd>) -> Result<(Memory, Wakeup)> {
-    let [data, control, wakeup] = files
+    let [data, control, arena, wakeup] = files
         .try_into()
         .map_err(|_| protocol("the peer sent no ring"))?;
-    let memory = Memory::open(&[data, control]).map_err(|cause| match cause.kind() {
+    let memory = Memory::open(&[data, control, arena]).map_err(|cause| match cause.kind() {
         std::io::ErrorKind::InvalidData => {
             protocol(format_args!("cannot use the peer's ring: {cause}"))
         }
@@ -25,6 +28,14 @@ pub(super) fn open_ring(files: Vec<OwnedFd>) -> Result<(Memory, Wakeup)> {
         memory,
         Wakeup::from_peer(wakeup).map_err(|cause| Error::io("use the peer's eventfd", cause))?,
     ))
+}
+
+/// Starts reading a ring of which we are the one reader.
+pub(super) fn read_pipe(memory: &Memory, len_max: usize, copy: bool) -> Result<Reader> {
+    let reader = Reader::admitted(memory, SLOT, len_max, copy).filter(|_| !memory.geometry().lossy);
+    Ok(reader
+        .ok_or_else(|| protocol("the peer's ring is not a pipe"))?
+        .0)
 }
 
 /// Whether a peer has hung up.

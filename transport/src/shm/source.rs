@@ -10,6 +10,7 @@ use verbus_proto::wire::record::{self, Kind, Malformed, Record};
 use verbus_proto::wire::topic::{STAMP_LEN, Topic};
 
 use super::backoff::ReaderBackoff;
+use super::placing::Placing;
 use super::ring_end::Gone;
 use super::slots::Slot;
 use crate::error::protocol;
@@ -39,6 +40,7 @@ pub(crate) struct RingSource {
     writer: Wakeup,
     counters: SourceCounters,
     presence: ConnectedPeer,
+    placing: Option<Placing>,
     backoff: ReaderBackoff,
     /// How many the current run has read. Not a local, which would take a register from its loop.
     stretches: u32,
@@ -54,6 +56,7 @@ pub(super) struct RingGrant {
     pub ready_slot: Option<Arc<Slot>>,
     pub owed: Option<u64>,
     pub is_relay: bool,
+    pub placing: Option<Placing>,
 }
 
 impl RingSource {
@@ -71,6 +74,7 @@ impl RingSource {
             writer: grant.writer,
             counters: SourceCounters::new(presence.node(), presence.row().clone()),
             presence,
+            placing: grant.placing,
             backoff: ReaderBackoff::default(),
             stretches: 0,
             prefetched_at: 0,
@@ -179,7 +183,13 @@ impl Source for RingSource {
         if let Some(id) = reader.next_topic().filter(|id| !bindings.knows(*id)) {
             look_up(&self.memory, reader, id, bindings);
         }
-        match reader.read() {
+        let read = match self.placing.as_mut().filter(|it| it.is_used()) {
+            Some(placing) => placing.read(reader, |large| {
+                (bindings.payload_at(large.tag)).filter(|_| large.kind == Kind::MESSAGE)
+            }),
+            None => reader.read(),
+        };
+        match read {
             Ok(ring::Read::Record(record)) => {
                 if record.kind == Kind::POSITION {
                     let renamings = self.memory.renamings();
@@ -191,7 +201,7 @@ impl Source for RingSource {
                 Read::Record(record)
             }
             Ok(ring::Read::TooLarge(start, len)) => Read::TooLarge(start, len),
-            // It was overtaken, and has moved on to a position record.
+            // It has passed an announcement, or was overtaken and has moved on to a position record.
             Ok(ring::Read::Empty) => Read::Record(Record {
                 kind: Kind::SKIP,
                 tag: 0,
@@ -207,6 +217,7 @@ impl Source for RingSource {
     }
 
     fn progress(&mut self, next: u64, has_ended: bool) {
+        self.placing.iter_mut().for_each(Placing::settle);
         if let Some(reader) = &mut self.reader
             && (has_ended || reader.must_publish() || !reader.is_ready())
             && reader.publish(next)
@@ -243,6 +254,7 @@ impl Source for RingSource {
     }
 
     fn close(mut self, has_ended: bool, fault: Option<Malformed>) {
+        self.placing.iter_mut().for_each(Placing::settle);
         self.presence.cause = fault.map(protocol).or((!has_ended).then(Gone::error));
     }
 }

@@ -15,6 +15,7 @@ use verbus_proto::wire::topic::SharedFilter;
 use super::connector::{ConnectHandler, ConnectorHandle, start_connector};
 use super::crowd::Crowd;
 use super::fan_in;
+use super::placing::Placing;
 use super::publisher::socket_prefix;
 use super::ring_end::{Gone, GoneGuard, open_ring};
 use super::slots::{HangUpGuard, Slot, Slots};
@@ -29,6 +30,7 @@ use crate::runtime::discovery::LocalSocket;
 use crate::state::node::NodeState;
 use crate::state::peer::ConnectedPeer;
 use crate::state::places::Places;
+use crate::state::receives::Receives;
 use crate::state::subscription::Merged;
 use crate::util::{lock, random_id};
 
@@ -44,6 +46,7 @@ struct RingQueue {
     node: Arc<NodeState>,
     filter: SharedFilter,
     places: Arc<Places>,
+    receives: Arc<Receives>,
     /// Made for the first publisher that may have to be parked.
     slots: OnceLock<Arc<Slots>>,
 }
@@ -78,6 +81,7 @@ impl ShmSubscriber {
             node: Arc::clone(node),
             filter: merged.filter.clone(),
             places: Arc::clone(&merged.places),
+            receives: Arc::clone(&merged.receives),
             slots: OnceLock::new(),
         });
         // SAFETY: nothing takes the queue out of its `Arc`.
@@ -305,6 +309,9 @@ impl ConnectHandler for SubscriberHandler {
             ready_slot: ticket.slot.clone(),
             owed,
             is_relay: info.is_relay,
+            // The messages of those are compared or kept, and so must stay whole.
+            placing: (!info.is_relay && info.mirror.is_none())
+                .then(|| Placing::new(&self.queue.receives, &presence)),
         };
         let source = Box::new(RingSource::new(grant, presence));
         let gone = source.gone.clone();

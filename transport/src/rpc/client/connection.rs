@@ -42,7 +42,7 @@ pub(super) struct LaneConnection {
 }
 
 impl LaneConnection {
-    pub fn new(receives: &Arc<Receives>, server: usize, info: LaneInfo, pipe: Pipe) -> Self {
+    pub fn new(receives: &Arc<Receives>, server: usize, info: LaneInfo, mut pipe: Pipe) -> Self {
         pipe.receiver.receive_into(receives);
         // On one host only a time namespace makes clocks differ, and nothing makes them drift.
         let is_ours = matches!(pipe.sender, PipeSender::Shm(_)) && info.clock.fits_our_clock();

@@ -262,7 +262,7 @@ impl Server {
         } {
             let Pipe {
                 sender,
-                receiver,
+                mut receiver,
                 row,
                 peer,
             } = pipe;

@@ -8,6 +8,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt
 use std::path::Path;
 use std::sync::Arc;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
@@ -23,8 +24,8 @@ use crate::util::{log, random_id};
 /// A socket that is not yet listening has this prefix, so that nobody dials it.
 const PENDING_PREFIX: &str = "@new.";
 
-/// A handshake message comes with a ring's two files, an eventfd and a ready bitmap, at most.
-const FILES_MAX: usize = 4;
+/// A handshake message comes with a ring's three files, an eventfd and a ready bitmap, at most.
+const FILES_MAX: usize = 5;
 const MESSAGE_LEN_MAX: usize = 4096;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
@@ -104,7 +105,8 @@ impl LocalListener {
     }
 
     pub fn accept(&self) -> io::Result<LocalSocket> {
-        Ok(fork::descriptor(|| net::accept_with(&self.socket, FLAGS)).map(LocalSocket)?)
+        let socket = fork::descriptor(|| net::accept_with(&self.socket, FLAGS))?;
+        Ok(LocalSocket(Arc::new(socket)))
     }
 }
 
@@ -127,7 +129,9 @@ pub(crate) enum Input {
     HungUp,
 }
 
-pub(crate) struct LocalSocket(OwnedFd);
+/// It closes with its last clone.
+#[derive(Clone)]
+pub(crate) struct LocalSocket(Arc<OwnedFd>);
 
 impl LocalSocket {
     /// Whether a trusted user listens under `name`.
@@ -155,7 +159,7 @@ impl LocalSocket {
     pub fn dial(directory: &DiscoveryDir, name: &str) -> io::Result<Option<Self>> {
         let (socket, path) = (new_socket()?, directory.entry(name));
         match net::connect(&socket, &SocketAddrUnix::new(&path)?) {
-            Ok(()) => return Ok(Some(Self(socket))),
+            Ok(()) => return Ok(Some(Self(Arc::new(socket)))),
             Err(Errno::CONNREFUSED) => {
                 // Any file refuses a connection, and `$VERBUS_DIR` may hold the user's own.
                 let is_socket = |found: std::fs::Metadata| found.file_type().is_socket();
@@ -220,7 +224,24 @@ impl LocalSocket {
         ))
     }
 
-    /// A label for people. The process id means nothing across namespaces, and nothing rests on it.
+    /// Has the peer see a hang-up, while we can still see its own.
+    pub fn stop_sending(&self) {
+        let _ = net::shutdown(&self.0, net::Shutdown::Write);
+    }
+
+    /// Whether the peer has hung up, whatever it has left unread.
+    pub fn has_hung_up(&self) -> bool {
+        let mut polled = [PollFd::new(self, PollFlags::RDHUP)];
+        poll(&mut polled, Some(&Timespec::default())).is_ok_and(|count| count > 0)
+    }
+
+    /// The peer's process id, if it is of our own user and visible in our namespace.
+    pub fn peer_process_of_our_user(&self) -> Option<u32> {
+        let peer = credentials(self);
+        (peer.pid > 0 && peer.uid == rustix::process::geteuid().as_raw()).then_some(peer.pid as u32)
+    }
+
+    /// A label for people. The process id means nothing across namespaces.
     pub fn peer_label(&self) -> String {
         label(self.peer_process())
     }

@@ -35,7 +35,7 @@ pub(super) fn seeds() -> Vec<Vec<u8>> {
             assert!(writer.write(Kind::MESSAGE, 0, len, |body| body.fill(1)));
         }
         writer.finish();
-        let [data, control] = files.map(File::from);
+        let [data, control, _] = files.map(File::from);
         let ring_at = data.metadata().expect("a file").len() - RING_LEN as u64;
         let parts = [
             (&data, 0, 520),
@@ -53,14 +53,13 @@ pub(super) fn seeds() -> Vec<Vec<u8>> {
 }
 
 /// Makes files as long as the preamble claims. They are sparse, as a peer's could be.
-fn forge(input: &[u8]) -> io::Result<[OwnedFd; 2]> {
+fn forge(input: &[u8]) -> io::Result<[OwnedFd; 3]> {
     let mut pieces = pieces(input);
     let [preamble, cursor, records] = [(); 3].map(|()| pieces.next().unwrap_or_default());
-    let part_lens = preamble.as_chunks().0.iter().skip(2).take(3);
-    let parts_len: u64 = part_lens
-        .map(|len| u64::from_le_bytes(*len).min(1 << 34))
-        .sum();
-    let len = PREAMBLE_LEN + parts_len.max(RING_LEN as u64);
+    let claimed = |word: usize| preamble.as_chunks().0.get(word).copied();
+    let [ring_len, arena_len, topics_len] =
+        [2, 3, 4].map(|word| claimed(word).map_or(0, u64::from_le_bytes).min(1 << 34));
+    let len = PREAMBLE_LEN + (topics_len + ring_len).max(RING_LEN as u64);
     let make = |len, start, at| {
         let file = File::from(memfd_create("forged", MemfdFlags::ALLOW_SEALING)?);
         file.set_len(len)?;
@@ -71,6 +70,7 @@ fn forge(input: &[u8]) -> io::Result<[OwnedFd; 2]> {
     let files = [
         make(len, preamble, 0)?,
         make(65 * PAGE_LEN, cursor, CURSOR_AT)?,
+        make(arena_len, &[], 0)?,
     ];
     // At both ends of the ring, so that some records run over its wrap.
     let mut ring = vec![0; RING_LEN];
