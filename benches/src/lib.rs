@@ -2,7 +2,10 @@
 //!
 //! The transport is a scheme, with any address options after a `?`. `multicast` is `udp` to a group.
 //! Before it may come `send:` or `loan:` for the call that sends, `requests:`, or
-//! `SUBSCRIBERS,TOPICS,PATTERNS:` for a stream with that many. A baseline is `bare:NAME`.
+//! `SUBSCRIBERS,TOPICS,PATTERNS:` for a stream with that many. `publish:`, `request:`, `get:` and `put:`
+//! move buffers of the worker's own. A baseline is `bare:NAME`.
+
+mod own_buffers;
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -10,8 +13,10 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use verbus::{Client, Context, Item, Node, Publisher, SendError, Server, Subscriber};
-use verbus_harness::compare::{Role, Side, System, Worker, baseline};
+use verbus_harness::compare::{Role, Side, System, Transfer, Worker, baseline};
 use verbus_harness::{Fault, Inbox, Link, Result, SMALL, Size};
+
+use crate::own_buffers::{OwnBuffers, serve_window};
 
 const NAME: &str = "bench";
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -89,7 +94,14 @@ fn work() -> Result<()> {
     };
     let own = node(&place)?;
     let dial = || -> Result<Node> { Ok(node(&worker.exchange(own.address())?)?) };
+    if let Some(transfer) = Transfer::named(shape) {
+        return serve_window(&worker, &context, transfer, &own, dial);
+    }
     match (shape, side) {
+        ("publish" | "request", _) => serve(
+            &worker,
+            OwnBuffers::open(&context, shape, worker.setup.size, &own, dial)?,
+        ),
         ("" | "send" | "loan", _) => {
             let (publisher, other) = (own.publisher(NAME)?, dial()?);
             let mut ends = vec![(publisher, other.subscriber(NAME)?)];

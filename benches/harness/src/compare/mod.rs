@@ -6,6 +6,7 @@
 pub mod baseline;
 mod curves;
 mod hosts;
+mod one_sided;
 mod pair;
 mod protocol;
 mod ring;
@@ -20,6 +21,7 @@ use serde::{Deserialize, Serialize};
 
 pub use curves::{Curve, load_limits};
 pub use hosts::{Hosts, serve_as_agent};
+pub use one_sided::{Buffers, Transfer, Window};
 pub use protocol::{Setup, Work};
 pub use runner::Runner;
 pub use shared::Side;

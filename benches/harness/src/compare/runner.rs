@@ -27,6 +27,8 @@ const GROWTH_MAX: f64 = 16.0;
 
 /// The fewest messages in a job. With fewer than its own minimum, perftest reports no percentiles.
 const COUNT_MIN: u64 = 32;
+/// For messages over 4 MiB, of which that many would take too long.
+const LARGE_COUNT_MIN: u64 = 8;
 const PERFTEST_COUNT_MIN: u64 = 200;
 const PERFTEST_PORT: u16 = 18515;
 
@@ -179,7 +181,12 @@ impl Runner {
             Work::OneWay(traffic, _) => samples_for(percentile.min(90.0)) * traffic.stride(),
             _ => samples_for(percentile),
         });
-        let count = needed.fold(filling.max(COUNT_MIN), u64::max);
+        let count_min = if size > 4 << 20 {
+            LARGE_COUNT_MIN
+        } else {
+            COUNT_MIN
+        };
+        let count = needed.fold(filling.max(count_min), u64::max);
         let outcome = match pairs.get_mut(system.name) {
             Some(pair) => pair.run(Job { work, count }),
             None => self.run_perftest(system, size, count),

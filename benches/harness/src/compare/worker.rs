@@ -137,11 +137,8 @@ impl Worker {
         }
     }
 
-    fn shared(&self) -> Result<&Shared> {
-        Ok(self
-            .shared
-            .as_ref()
-            .ok_or("one-way timing needs one host")?)
+    pub(super) fn shared(&self) -> Result<&Shared> {
+        Ok(self.shared.as_ref().ok_or("this work needs one host")?)
     }
 
     fn one_way(&self, traffic: Traffic, steps: u32, count: u64, first: u64) -> Result<OneWay<'_>> {

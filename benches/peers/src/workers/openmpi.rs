@@ -1,5 +1,6 @@
 //! Open MPI: non-blocking sends and receives that are posted ahead, between two ranks. The
-//! transport is the name of a BTL, `sm` or `tcp`.
+//! transport is the name of a BTL, `sm` or `tcp`, and `+copy` keeps it from using `process_vm_readv`.
+//! Before it may come `own:` for one receive buffer, or `get:` or `put:` for a window.
 //!
 //! Only ranks of one job share memory, so the timer's process starts both through `mpirun`. The
 //! runner's two processes then only pass on what it and the ranks say.
@@ -11,7 +12,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
 use rustix::process::{Signal, set_parent_process_death_signal};
-use verbus_harness::compare::{Side, Worker};
+use verbus_harness::compare::{Buffers, Side, Transfer, Window, Worker};
 use verbus_harness::{Inbox, Link, Result, Size};
 
 const MPIRUN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/conda/bin/mpirun");
@@ -29,6 +30,7 @@ unsafe extern "C" {
     static mut ompi_mpi_comm_world: u8;
     static mut ompi_mpi_byte: u8;
     static mut ompi_request_null: u8;
+    static mut ompi_mpi_info_null: u8;
     safe fn MPI_Init(count: Option<&mut c_int>, arguments: Option<&mut c_void>) -> c_int;
     fn MPI_Comm_rank(world: *mut u8, rank: &mut c_int) -> c_int;
     fn MPI_Get_library_version(text: &mut [u8; 256], len: &mut c_int) -> c_int;
@@ -52,6 +54,12 @@ unsafe extern "C" {
     ) -> c_int;
     fn MPI_Test(request: &mut Handle, has_ended: &mut c_int, status: &mut Status) -> c_int;
     fn MPI_Get_count(status: &Status, kind: *mut u8, len: &mut c_int) -> c_int;
+    fn MPI_Iprobe(from: c_int, tag: c_int, world: *mut u8, has_any: &mut c_int, status: &mut Status) -> c_int;
+    fn MPI_Win_create(start: *mut u8, len: isize, unit: c_int, info: *mut u8, world: *mut u8, window: &mut Handle) -> c_int;
+    fn MPI_Win_lock_all(assertions: c_int, window: Handle) -> c_int;
+    fn MPI_Win_flush(rank: c_int, window: Handle) -> c_int;
+    fn MPI_Get(bytes: *mut u8, len: c_int, kind: *mut u8, rank: c_int, offset: isize, their_len: c_int, their_kind: *mut u8, window: Handle) -> c_int;
+    fn MPI_Put(bytes: *mut u8, len: c_int, kind: *mut u8, rank: c_int, offset: isize, their_len: c_int, their_kind: *mut u8, window: Handle) -> c_int;
 }
 
 const WORLD: *mut u8 = &raw mut ompi_mpi_comm_world;
@@ -134,6 +142,55 @@ impl Link for Mpi {
     }
 }
 
+/// A window over both ranks' exposed buffers, with a passive target.
+#[derive(Clone, Copy)]
+struct MpiWindow {
+    window: Handle,
+    other: c_int,
+    own: *mut u8,
+}
+
+impl MpiWindow {
+    fn open(buffers: Buffers, other: c_int) -> Self {
+        let (mut window, exposed) = (std::ptr::null_mut(), buffers.own().start);
+        // SAFETY: MPI has started, and the buffers are never freed.
+        unsafe {
+            let info = &raw mut ompi_mpi_info_null;
+            MPI_Win_create(buffers.start, exposed as isize, 1, info, WORLD, &mut window);
+            MPI_Win_lock_all(0, window);
+        }
+        let own = buffers.start.wrapping_add(exposed);
+        Self { window, other, own }
+    }
+}
+
+impl Window for MpiWindow {
+    fn transfer(&mut self, transfer: Transfer, offset: usize, len: usize) {
+        let call = match transfer {
+            Transfer::Get => MPI_Get,
+            Transfer::Put => MPI_Put,
+        };
+        let (Self { window, other, own }, len) = (*self, len as c_int);
+        // SAFETY: the harness stays within both ranks' buffers.
+        unsafe {
+            call(own, len, BYTE, other, offset as isize, len, BYTE, window);
+            MPI_Win_flush(other, window);
+        }
+    }
+
+    fn progress(&mut self) {
+        // SAFETY: MPI has started.
+        unsafe { MPI_Iprobe(self.other, 0, WORLD, &mut 0, &mut Status::default()) };
+    }
+}
+
+/// A transport's shape, its BTL, and whether it has `+copy`.
+fn parse(transport: &str) -> (&str, &str, bool) {
+    let (shape, rest) = transport.split_once(':').unwrap_or(("", transport));
+    let btl = rest.strip_suffix("+copy");
+    (shape, btl.unwrap_or(rest), btl.is_some())
+}
+
 /// Takes the socket of its side in `folder` as its standard input and output.
 fn run_rank(folder: &str) -> Result<()> {
     let (mut rank, mut text) = (0, [0; 256]);
@@ -150,27 +207,35 @@ fn run_rank(folder: &str) -> Result<()> {
 
     let worker = Worker::start()?;
     let (size, window) = (worker.setup.size, worker.setup.window);
-    let slots = || {
+    // As in "Open MPI v5.0.11, package: ...".
+    let text = CStr::from_bytes_until_nul(&text)?.to_str()?;
+    let version = text.split(['v', ',']).nth(1).unwrap_or(text);
+    let shape = parse(&worker.setup.transport).0;
+    if let Some(transfer) = Transfer::named(shape) {
+        let buffers = Buffers::new(size);
+        let window = MpiWindow::open(buffers, 1 - rank);
+        worker.exchange("")?;
+        return worker.serve_window(version, window, transfer, buffers);
+    }
+    let depth = (window / size).clamp(2, DEPTH_MAX).next_power_of_two();
+    let slots = |depth| {
         let slot = |_| Slot {
             bytes: vec![1; size],
             request: NO_REQUEST,
         };
-        let depth = (window / size).clamp(2, DEPTH_MAX).next_power_of_two();
         (Vec::from_iter((0..depth).map(slot)), 0)
     };
     let mpi = Box::leak(Box::new(Mpi {
         other: 1 - rank,
-        sends: slots(),
-        receives: slots(),
+        sends: slots(depth),
+        receives: slots(if shape == "own" { 1 } else { depth }),
     }));
     mpi.receives
         .0
         .iter_mut()
         .for_each(|slot| slot.post_receive(mpi.other));
     worker.exchange("")?;
-    // As in "Open MPI v5.0.11, package: ...".
-    let text = CStr::from_bytes_until_nul(&text)?.to_str()?;
-    worker.serve(text.split(['v', ',']).nth(1).unwrap_or(text), mpi)
+    worker.serve(version, mpi)
 }
 
 fn main() -> Result<()> {
@@ -184,13 +249,14 @@ fn main() -> Result<()> {
         while !path(Side::Echo).exists() {
             std::thread::yield_now();
         }
-        let mut mpirun = Command::new(MPIRUN);
+        let ((_, btl, copies), mut mpirun) = (parse(&setup.transport), Command::new(MPIRUN));
         mpirun
             .args("-n 2 --allow-run-as-root --oversubscribe --bind-to none".split(' '))
             .args([&std::env::current_exe()?, &setup.folder])
             .env("TMPDIR", &setup.folder)
             .env("OMPI_MCA_btl_sm_backing_directory", &setup.folder)
-            .env("OMPI_MCA_btl", format!("self,{}", setup.transport))
+            .env("OMPI_MCA_btl", format!("self,{btl}"))
+            .envs(copies.then_some(("OMPI_MCA_smsc", "^cma")))
             .env("OMPI_MCA_btl_tcp_if_include", "lo")
             .env("OMPI_MCA_pml", "ob1")
             .env("OMPI_MCA_mpi_yield_when_idle", "0")

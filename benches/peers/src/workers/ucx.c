@@ -1,4 +1,4 @@
-// UCX's active messages, behind the few calls that ucx.rs needs. UCP's parameters are large
+// UCX's active messages, gets and puts, behind the few calls that ucx.rs needs. UCP's parameters are large
 // structures with field masks, which are safest left to its own header.
 
 #include <stdio.h>
@@ -26,6 +26,7 @@ static struct {
   } waiting[WAITING_MAX];
   size_t announced, fetched;
   void *fetch;
+  ucp_rkey_h remote_key;
   handler_t handler;
   void *state;
 } ucx;
@@ -65,12 +66,14 @@ static ucs_status_t on_message(void *unused, const void *header, size_t header_l
   return UCS_INPROGRESS;
 }
 
-// Returns this worker's address, and its length in `address_len`.
-const void *link_open(const char *transports, size_t size, size_t depth, size_t *address_len) {
+// Returns this worker's address, and its length in `address_len`. `buffers` are the caller's own, or NULL.
+const void *link_open(const char *transports, size_t size, size_t depth, void *buffers, int is_one_sided,
+                      size_t *address_len) {
   ucp_config_t *config;
   must(ucp_config_read(NULL, NULL, &config), "read its settings");
   must(ucp_config_modify(config, "TLS", transports), "choose transports");
-  ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_AM};
+  ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES,
+                         .features = UCP_FEATURE_AM | (is_one_sided ? UCP_FEATURE_RMA : 0)};
   must(ucp_init(&params, config, &ucx.context), "start");
   ucp_config_release(config);
 
@@ -86,13 +89,15 @@ const void *link_open(const char *transports, size_t size, size_t depth, size_t 
   // Memory that UCX allocates is registered already, and a process on this host can map it.
   ucx.stride = size;
   ucx.depth = depth < DEPTH_MAX ? depth : DEPTH_MAX;
-  ucp_mem_map_params_t map = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_FLAGS,
+  ucp_mem_map_params_t map = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
+                                            UCP_MEM_MAP_PARAM_FIELD_FLAGS,
+                              .address = buffers,
                               .length = (ucx.depth + 1) * ucx.stride,
-                              .flags = UCP_MEM_MAP_ALLOCATE};
-  must(ucp_mem_map(ucx.context, &map, &ucx.memory), "allocate buffers");
+                              .flags = buffers ? 0 : UCP_MEM_MAP_ALLOCATE};
+  must(ucp_mem_map(ucx.context, &map, &ucx.memory), "register buffers");
   ucp_mem_attr_t memory = {.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS};
   must(ucp_mem_query(ucx.memory, &memory), "find its buffers");
-  ucx.buffers = memory.address;
+  ucx.buffers = buffers ? buffers : memory.address;
 
   ucp_worker_attr_t own = {.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS};
   must(ucp_worker_query(ucx.worker, &own), "find its address");
@@ -103,6 +108,33 @@ const void *link_open(const char *transports, size_t size, size_t depth, size_t 
 void link_connect(const void *address) {
   ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS, .address = address};
   must(ucp_ep_create(ucx.worker, &params, &ucx.endpoint), "connect");
+}
+
+// Returns the key to the buffers, and its length in `key_len`.
+const void *link_key(size_t *key_len) {
+  void *key;
+  must(ucp_rkey_pack(ucx.context, ucx.memory, &key, key_len), "pack a key");
+  return key;
+}
+
+void link_take_key(const void *key) { must(ucp_ep_rkey_unpack(ucx.endpoint, key, &ucx.remote_key), "unpack a key"); }
+
+void link_progress(void) { ucp_worker_progress(ucx.worker); }
+
+static void await(void *request) {
+  while (!has_ended(&request)) link_progress();
+}
+
+// Moves `len` bytes between the last buffer and `address` at the other end, and waits for that.
+void link_transfer(int is_put, uint64_t address, size_t len) {
+  ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_MEMH, .memh = ucx.memory}, plain = {0};
+  char *bytes = ucx.buffers + ucx.depth * ucx.stride;
+  if (is_put) {
+    await(started(ucp_put_nbx(ucx.endpoint, bytes, len, address, ucx.remote_key, &param), "put"));
+    await(started(ucp_ep_flush_nbx(ucx.endpoint, &plain), "flush"));
+  } else {
+    await(started(ucp_get_nbx(ucx.endpoint, bytes, len, address, ucx.remote_key, &param), "get"));
+  }
 }
 
 // Returns the next buffer to send from, or NULL while its last send has not ended.

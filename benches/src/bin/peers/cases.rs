@@ -135,10 +135,11 @@ impl Arguments {
     }
 
     fn verbus(&self, transport: &str) -> System {
+        let joint = if transport.contains('?') { '&' } else { '?' };
         let mut verbus = system(
             "verbus",
             Role::Verbus,
-            format!("{transport}?{}", self.options),
+            format!("{transport}{joint}{}", self.options),
         );
         verbus.command[0] = self.verbus.clone().unwrap_or(verbus.command[0].clone());
         verbus
@@ -169,6 +170,7 @@ impl Arguments {
         [
             self.shm_latency(),
             self.shm_streams(),
+            self.own_buffers(),
             self.udp(),
             self.tcp(),
         ]
@@ -261,6 +263,45 @@ impl Arguments {
                     cases,
                 ));
             }
+        }
+        groups
+    }
+
+    /// From one process's `malloc`'d memory into another's. Each peer runs with the kernel's single
+    /// copy, which is its default, and with two copies through shared memory.
+    fn own_buffers(&self) -> Vec<Group> {
+        let mut groups = Vec::new();
+        for (call, shape) in [
+            ("publish", "own"),
+            ("request", "own"),
+            ("get", "get"),
+            ("put", "put"),
+        ] {
+            let rivals = [
+                ("openmpi", "sm"),
+                ("openmpi-copy", "sm+copy"),
+                ("ucx", "sm,self"),
+                ("ucx-copy", "posix,self"),
+            ];
+            let rivals = rivals.map(|(name, it)| self.peer(name, &format!("{shape}:{it}"), 0));
+            groups.extend([MIB, 4 * MIB, 16 * MIB, 64 * MIB].map(|size| {
+                let name = |work| format!("own buffer by {call}, {work}");
+                let cases = vec![
+                    throughput(&name("stream"), Work::Stream, 15, [Some(1.0), None]),
+                    case(
+                        name("ping-pong"),
+                        Work::PingPong,
+                        15,
+                        &[time(50.0, NO_SLOWER, None)],
+                    ),
+                ];
+                self.group(
+                    ("shm", &format!("{call}:shm?max_message=64MiB")),
+                    size,
+                    &rivals,
+                    cases,
+                )
+            }));
         }
         groups
     }
