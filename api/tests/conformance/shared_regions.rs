@@ -10,6 +10,7 @@ conformance! {
     [Shm]:
         a_body_is_whole_for_subscribers_that_copy_it_out_early_and_for_those_that_do_not,
         requests_and_replies_are_copied_out_as_they_are_copied_in,
+        loans_are_read_where_they_were_written_and_hold_up_no_other_reply,
         a_publisher_that_dies_in_a_copy_leaves_the_posted_memory_for_the_next,
         idle_peers_keep_no_large_message_but_a_stream_s_last,
         gets_and_puts_need_no_thread_of_the_owner_where_the_kernel_copies,
@@ -131,6 +132,30 @@ fn requests_and_replies_are_copied_out_as_they_are_copied_in(fixture: &Fixture) 
             });
         }
     });
+}
+
+fn loans_are_read_where_they_were_written_and_hold_up_no_other_reply(fixture: &Fixture) {
+    let (options, len) = ("max_message=2MiB", 2 * MIB);
+    let (mut responder, mut caller) = (
+        fixture.responder(options),
+        fixture.connected_caller(options),
+    );
+    let mut exchange = |number| {
+        let mut loan = caller.client.loan(len, distant()).unwrap();
+        fill_payload(number, &mut loan);
+        let (id, (request, reply)) = (loan.send(), responder.take());
+        check_payload(number, &request);
+        let mut loan = reply.loan(len).unwrap();
+        loan.copy_from_slice(&request);
+        (id, loan)
+    };
+    // The third finds the room for loans taken, and is copied.
+    for (number, (id, loan)) in [0, 1, 2].map(|it| (it, exchange(it))).into_iter().rev() {
+        loan.send();
+        check_payload(number, &caller.outcome(id).unwrap());
+    }
+    let copied = [&caller.node, &responder.node].map(|node| node.total(|it| it.bytes_copied));
+    assert_eq!(copied, [0, len as u64]);
 }
 
 fn a_publisher_that_dies_in_a_copy_leaves_the_posted_memory_for_the_next(fixture: &Fixture) {

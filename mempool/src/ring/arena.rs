@@ -1,8 +1,11 @@
 //! Hands out space for large bodies, which are freed in the order that they were sent.
 
 use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::{Arc, Weak};
 
 use super::history::Checkpoint;
+use super::idle_pages::ClaimGuard;
 use super::layout::{Geometry, LINE};
 
 /// Enough for a full window of the smallest bodies that go in the arena.
@@ -21,6 +24,8 @@ pub(super) struct Arena {
     len: usize,
     window: usize,
     in_use: VecDeque<Body>,
+    /// Each counts until its guard is dropped.
+    reserved: Vec<(Range<usize>, Weak<ClaimGuard>)>,
     bytes_ever: u64,
 }
 
@@ -31,26 +36,59 @@ impl Arena {
             len: geometry.arena,
             window,
             in_use: VecDeque::with_capacity(BODIES_MAX),
+            reserved: Vec::new(),
             bytes_ever: 0,
         }
     }
 
     /// Where `len` bytes fit now. The lowest place wins, so that few pages are ever touched.
     pub(super) fn find(&self, len: usize) -> Option<usize> {
-        let (Some(oldest), Some(newest)) = (self.in_use.front(), self.in_use.back()) else {
-            return (len <= self.len).then_some(0);
-        };
-        let used = self.used();
-        if self.in_use.len() >= 2 && (used + len > self.window || self.in_use.len() == BODIES_MAX) {
+        if self.in_use.len() >= 2 && (self.used() + len > self.window || !self.has_place()) {
             return None;
         }
-        if newest.offset < oldest.offset {
-            (newest.end + len <= oldest.offset).then_some(newest.end)
-        } else if len <= oldest.offset {
-            Some(0)
-        } else {
-            (newest.end + len <= self.len).then_some(newest.end)
-        }
+        let reserved = self.reserved.iter().filter(|it| it.1.strong_count() > 0);
+        let bodies = self.in_use.iter().map(|body| body.offset..body.end);
+        let taken = bodies.chain(reserved.map(|it| it.0.clone()));
+        let is_free = |start: &usize| {
+            let end = start + len;
+            end <= self.len && taken.clone().all(|it| it.end <= *start || end <= it.start)
+        };
+        let ends = taken
+            .clone()
+            .map(|it| it.end.next_multiple_of(LINE as usize));
+        Some(0)
+            .filter(is_free)
+            .or_else(|| ends.filter(is_free).min())
+    }
+
+    /// Whether one more body can be noted.
+    pub(super) fn has_place(&self) -> bool {
+        self.in_use.len() < BODIES_MAX
+    }
+
+    /// Keeps a place that `find` gave for as long as `guard` lives, unless it is in the last `spare`
+    /// bytes or too many are kept.
+    pub(super) fn reserve(
+        &mut self,
+        offset: usize,
+        len: usize,
+        spare: usize,
+        guard: &Arc<ClaimGuard>,
+    ) -> bool {
+        self.reserved.retain(|it| it.1.strong_count() > 0);
+        let end = (offset + len).next_multiple_of(LINE as usize);
+        let may = end + spare <= self.len && self.reserved.len() < BODIES_MAX;
+        (self.reserved).extend(may.then(|| (offset..offset + len, Arc::downgrade(guard))));
+        may
+    }
+
+    /// The guard of the reservation of just that place.
+    pub(super) fn reservation_at(&self, offset: usize, len: usize) -> Option<ClaimGuard> {
+        let mut there = self
+            .reserved
+            .iter()
+            .filter(|it| it.0 == (offset..offset + len));
+        there.find_map(|it| it.1.upgrade().as_deref().cloned())
     }
 
     /// The bodies that are not free, oldest first.

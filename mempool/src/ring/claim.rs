@@ -24,6 +24,16 @@ impl Claim {
         unsafe { self.body.borrow_mut() }
     }
 
+    /// Its first `len` bytes.
+    ///
+    /// # Safety
+    /// As for [`Claim::body`], but the rest may be in use.
+    #[inline]
+    pub unsafe fn start<'a>(&self, len: usize) -> &'a mut [u8] {
+        // SAFETY: as in `body`.
+        unsafe { self.body.part(0, len).borrow_mut() }
+    }
+
     /// Copies `bytes`, which are as long as the body, into it.
     ///
     /// # Safety

@@ -67,6 +67,12 @@ impl Geometry {
         }
     }
 
+    /// The same, with `len` more bytes of arena.
+    pub fn with_spare(self, len: usize) -> Self {
+        let arena = self.arena + len.next_multiple_of(GRAIN);
+        Self { arena, ..self }
+    }
+
     /// Past two bodies, the arena in use is held to this many rings, so that it stays in cache.
     pub(super) const ARENA_RINGS: usize = 4;
 

@@ -184,6 +184,10 @@ impl Bytes {
         unsafe { &mut *self.scratch }
     }
 
+    pub(super) fn address(self) -> usize {
+        self.first
+    }
+
     pub(super) fn part(self, _: usize, _: usize) -> Self {
         unreachable!("a model has no arena")
     }

@@ -479,6 +479,10 @@ impl Bytes {
         unsafe { std::slice::from_raw_parts_mut(self.0, self.1) }
     }
 
+    pub(super) fn address(self) -> usize {
+        self.0.addr()
+    }
+
     /// `len` of its bytes from `offset`.
     #[inline]
     pub(super) fn part(self, offset: usize, len: usize) -> Self {

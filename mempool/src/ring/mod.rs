@@ -26,6 +26,7 @@ mod membership;
 mod memory;
 mod pipelining;
 mod reader;
+mod reservation;
 mod run;
 #[cfg(test)]
 mod testing;
@@ -44,6 +45,7 @@ pub use memory::Files;
 pub use memory::Memory;
 pub use pipelining::Large;
 pub use reader::{Read, Reader};
+pub use reservation::Reservation;
 pub use run::{Found, Run};
 pub use topics::TopicTable;
 pub use writer::Writer;

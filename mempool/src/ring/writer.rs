@@ -512,6 +512,10 @@ impl Writer {
         self.position + len <= self.limit
     }
 
+    pub(super) fn arena_mut(&mut self) -> &mut Arena {
+        &mut self.arena
+    }
+
     /// The bytes of all bodies that have been committed in the arena.
     pub(super) fn arena_bytes(&self) -> u64 {
         self.arena.bytes_ever()

@@ -1,6 +1,7 @@
 //! Request and reply: a `client` and a `server`, over a `pipe` that hides the fabric.
 
 mod client;
+mod loan;
 mod pipe;
 mod remote;
 mod server;

@@ -9,6 +9,7 @@ use verbus_proto::memory::{self, OutOfMemory};
 use verbus_proto::wire::fragment::Assembled;
 use verbus_proto::wire::record::{self, Kind, Record};
 
+use super::loan::LoanBytes;
 use crate::access::Driver;
 use crate::error::{Error, Result, SendError, protocol};
 use crate::events::Peer;
@@ -133,6 +134,14 @@ impl PipeSender {
             (Self::Net(sender), None) => sender.send(kind, tag, head, bytes),
             (Self::Shm(sender), Some(body)) => sender.send_from(kind, tag, head, bytes, body),
             (Self::Net(sender), Some(body)) => sender.send_from(kind, tag, head, bytes, body),
+        }
+    }
+
+    /// Space for a payload that the peer will read where it is, if this pipe has such.
+    pub fn lend(&mut self, kind: Kind, len: usize) -> Option<LoanBytes> {
+        match self {
+            Self::Shm(sender) => sender.reserve(kind, len).map(LoanBytes::Ring),
+            Self::Net(_) => None,
         }
     }
 

@@ -6,7 +6,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
-use verbus_mempool::ring::{FastWriter, Geometry, IdlePages, Memory, Read, Reader, Writer};
+use verbus_mempool::ring::{
+    FastWriter, Geometry, IdlePages, Memory, Read, Reader, Reservation, Writer,
+};
 use verbus_mempool::user::Span;
 use verbus_proto::offset::Sample;
 use verbus_proto::time::Nanos;
@@ -43,6 +45,8 @@ pub(crate) struct ShmSender {
     fast_path: FastWriter,
     peer: Arc<Wakeup>,
     gone: Gone,
+    /// The longest body, for which loans must leave room.
+    len_max: usize,
     row: Row,
     driver: DriverCell,
     /// A client's: the server's ready bitmap, and our slot in it.
@@ -78,21 +82,31 @@ impl ShmSender {
         body: &Span,
     ) -> bool {
         let start = 8 * N + header.len();
-        let claim = self.writer().claim(start + body.len());
+        let reserved = self.writer().claim_reserved(start, body.bytes());
+        let is_in_place = reserved.is_some();
+        let claim = reserved.or_else(|| self.writer.claim(start + body.len()));
         let is_sent = claim.is_some();
         if let Some(claim) = claim {
             // SAFETY: the claim is the writer's latest throughout.
             unsafe {
-                fill(&mut claim.body()[..start], head, header);
-                self.writer.announce(&claim, kind, tag);
-                self.wake_if_asleep();
-                self.writer.fill_end(&claim, body.bytes());
+                fill(claim.start(start), head, header);
+                if !is_in_place {
+                    self.writer.announce(&claim, kind, tag);
+                    self.wake_if_asleep();
+                    self.writer.fill_end(&claim, body.bytes());
+                    count_copy(&self.row, body.len());
+                }
                 self.writer.commit(claim, kind, tag);
             }
-            count_copy(&self.row, body.len());
         }
         self.wake_if_asleep();
         is_sent
+    }
+
+    /// Lends space for a large payload, which `send_from` then leaves where it is.
+    pub fn reserve(&mut self, kind: Kind, len: usize) -> Option<Reservation> {
+        let spare = self.len_max;
+        self.writer().reserve(head_len(kind), len, spare)
     }
 
     #[inline(always)]
@@ -269,7 +283,9 @@ fn offer_ring(
     let options = &node.address.options;
     // A server may have hundreds of these, and few requests are in flight on each.
     let ring = (options.ring / 4).max(64 << 10);
-    let (memory, files) = Memory::create(Geometry::new(ring, body_len_max(options), 0, false))?;
+    let len_max = body_len_max(options);
+    let geometry = Geometry::new(ring, len_max, 0, false).with_spare(len_max);
+    let (memory, files) = Memory::create(geometry)?;
     // SAFETY: the memory is new.
     let mut writer = unsafe { Writer::new(memory, 0) };
     writer.admit(SLOT);
@@ -311,6 +327,7 @@ impl PeerRing {
             writer,
             peer: Arc::clone(&wakeup),
             gone: gone.clone(),
+            len_max: body_len_max(&node.address.options),
             row: presence.row().clone(),
             driver: DriverCell::new(&access),
             bitmap: None,

@@ -2,17 +2,18 @@
 
 use std::time::Instant;
 
-use verbus_mempool::large::Lease;
+use verbus_proto::wire::record::Kind;
 
 use super::{Client, LaneChoice};
 use crate::error::SendError;
+use crate::rpc::loan::LoanBytes;
 use crate::rpc::pipe::Payload;
 use crate::session::reactor::Entered;
 
 /// A request that is being written in place.
 pub struct RequestLoan<'a> {
     /// The request.
-    pub bytes: Lease,
+    pub bytes: LoanBytes,
     choice: LaneChoice,
     deadline: Instant,
     client: Entered<'a, Client>,
@@ -36,7 +37,10 @@ impl Client {
             }
         }
         let (options, recipients) = (&client.listed.node.address.options, [client.loan_id, 0, 0]);
-        let bytes = (client.reactor.pool).take(len, 0, recipients, options.pool_len())?;
+        let in_ring = (client.connections_for(choice))
+            .find_map(|lane| lane.sender.borrow_mut().lend(Kind::REQUEST, len));
+        let in_pool = || (client.reactor.pool).take(len, 0, recipients, options.pool_len());
+        let bytes = in_ring.map_or_else(|| in_pool().map(LoanBytes::Pool), Ok)?;
         Ok(RequestLoan {
             bytes,
             choice,

@@ -6,7 +6,7 @@ use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::Instant;
 
-use verbus_mempool::large::{LargePool, Lease};
+use verbus_mempool::large::LargePool;
 use verbus_proto::memory::OutOfMemory;
 use verbus_proto::time::Nanos;
 use verbus_proto::wire::handshake::{REASON_LEN_MAX, cut};
@@ -17,6 +17,7 @@ use crate::config::Wait;
 use crate::error::SendError;
 use crate::events::Peer;
 use crate::rpc::Remote;
+use crate::rpc::loan::LoanBytes;
 use crate::rpc::pipe::{KeptPayload, Payload, PipeSender};
 use crate::runtime::notifier::Notifier;
 use crate::runtime::steady::{self, Epoch};
@@ -366,8 +367,17 @@ impl Reply {
     /// Lends the space for the answer. If there is none, the client gets that error too.
     pub fn loan(self, len: usize) -> Result<ReplyLoan, SendError> {
         let (path, (pool, limit)) = (self.path(), &self.path().common.pool);
+        let in_ring = || (path.queue.borrow_mut().sender.as_mut())?.lend(Kind::REPLY, len);
+        let in_pool = || {
+            Ok(LoanBytes::Pool(pool.take(
+                len,
+                0,
+                [path.loan_id, 0, 0],
+                *limit,
+            )?))
+        };
         let taken = SendError::check_len(len, path.common.len_max)
-            .and_then(|()| Ok(pool.take(len, 0, [path.loan_id, 0, 0], *limit)?));
+            .and_then(|()| in_ring().map_or_else(in_pool, Ok));
         match taken {
             Ok(bytes) => Ok(ReplyLoan { bytes, reply: self }),
             Err(cause) => {
@@ -388,7 +398,7 @@ impl Reply {
 /// An answer that is being written in place.
 pub struct ReplyLoan {
     /// The answer.
-    pub bytes: Lease,
+    pub bytes: LoanBytes,
     reply: Reply,
 }
 
