@@ -43,14 +43,23 @@ def check_and_clear(size: int) -> None:
 
 
 def perftest(name: str, *server: str) -> subprocess.Popen[str]:
-    command = [name, "--CPU-freq", "--ib-dev=rxe0", f"--port={PORT}", f"--size={SIZE}", "--iters=5", *server]
+    # The array's bytes in messages of 1 MiB, since on Soft-RoCE it is slower with several of 64 MiB in flight.
+    command = [
+        name,
+        "--CPU-freq",
+        "--ib-dev=rxe0",
+        f"--port={PORT}",
+        f"--size={1 << 20}",
+        f"--iters={SIZE >> 20}",
+        *server,
+    ]
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env={**os.environ, "LD_PRELOAD": ""})
 
 
 def serve() -> None:
     server, feed, exposures = NODES[0].server("arrays"), NODES[1].subscriber("arrays"), []
     for request in server:
-        command, _, argument = request.data.decode().partition(" ")
+        command, _, argument = request.data[: len(HEADER)].decode().partition(" ")
         answer = b""
         if command == "perftest":
             with perftest(f"ib_{argument}_bw") as process:
@@ -111,6 +120,10 @@ def drive(rounds: int, out: Path) -> None:
         row = perftest(name, "192.0.2.1").communicate()[0].splitlines()[-2].split()
         return float(row[3]) * (1 << 20)
 
+    before = copies()
+    ask(bytes(1 << 20))
+    if min(np.subtract(copies(), before)) < 1 << 20:
+        raise RuntimeError("a counter has missed the copy that a plain request makes")
     # The first use registers the arrays, which perftest does not time either.
     for way in PEERS:
         move(way, 1 << 20)

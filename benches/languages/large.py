@@ -1,5 +1,6 @@
 """A stream of 1 MiB messages from Python to Python on TCP, beside pyzmq. Each style has two processes of its own."""
 
+import signal
 import subprocess
 import sys
 import time
@@ -42,7 +43,8 @@ def verbus_calls(style: str, own: str, other: str, payload: bytes) -> Calls:
 def pyzmq_calls(style: str, own: str, other: str, payload: bytes) -> Calls:
     import zmq
 
-    sender, receiver = (zmq.Context.instance().socket(kind) for kind in (zmq.PUSH, zmq.PULL))
+    context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+    sender, receiver = context.socket(zmq.PUSH), context.socket(zmq.PULL)
     sender.bind(own)
     receiver.connect(other)
     if style == STYLES[4]:
@@ -75,11 +77,11 @@ def drive(style: str, role: str, own: str, other: str) -> None:
 def measure() -> dict[str, list[int]]:
     """Each style's bytes a second, in rounds that take turns."""
     with ExitStack() as stack:
-        senders = {}
+        senders, receivers = {}, []
         for style in STYLES:
             out, back = (f"tcp://127.0.0.1:{cells.free_port()}" for _ in range(2))
             command = [sys.executable, __file__, style]
-            cells.start(stack, [*command, "receive", back, out])
+            receivers.append(cells.start(stack, [*command, "receive", back, out]))
             senders[style] = cells.start(stack, [*command, "send", out, back], subprocess.PIPE, subprocess.PIPE)
 
         def rate(sender: subprocess.Popen[str]) -> int:
@@ -87,6 +89,9 @@ def measure() -> dict[str, list[int]]:
             return round(MESSAGES * len(PAYLOAD) / float(cells.read_line(sender.stdout)))
 
         rounds = [[rate(sender) for sender in senders.values()] for _ in range(1 + ROUNDS)]
+        # All stop before any dies, so that none reports the loss of another.
+        for process in receivers:
+            process.send_signal(signal.SIGSTOP)
     return {style: [each[index] for each in rounds[1:]] for index, style in enumerate(STYLES)}
 
 

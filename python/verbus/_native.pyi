@@ -1,6 +1,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
 from os import PathLike
+from types import GenericAlias
 from typing import Any, Generic, Literal, Protocol, Self, TypeAlias, TypeVar, final
 
 from typing_extensions import Buffer
@@ -261,6 +262,7 @@ _Sent = TypeVar("_Sent")
 
 @final
 class Loan(Generic[_Sent]):
+    def __class_getitem__(cls, key: object) -> GenericAlias: ...
     @property
     def data(self) -> memoryview: ...
     def send(self) -> _Sent: ...
