@@ -19,7 +19,9 @@ conformance! {
     [Shm Tcp Rc]:
         transfers_allocate_nothing_in_steady_state,
         memory_that_is_revoked_mid_transfer_is_not_touched_once_free;
-    [Tcp UdpHost Rc]: revoking_does_not_wait_for_ever_for_a_frozen_peer;
+    [Tcp UdpHost Rc]:
+        revoking_does_not_wait_for_ever_for_a_frozen_peer,
+        a_server_that_does_not_read_still_holds_its_client_back_and_can_get;
     host:
         a_remote_needs_one_connection,
         a_connection_refuses_transfers_and_exposures_past_its_limits;
@@ -107,6 +109,7 @@ fn pair(fixture: &Fixture, options: &str) -> (Responder, Ends) {
 fn gets_and_puts_move_exactly_their_bytes_both_ways(fixture: &Fixture) {
     let (responder, ends) = pair(fixture, "");
     let lens = [0, 1, 9, 4050, 70_001, fixture.scale((4 << 20) + 3, 200_003)];
+    let copied = || [&responder.node, &ends.caller.node].map(|it| it.total(|it| it.bytes_copied));
     for (owner, peer) in [(&ends.client, &ends.server), (&ends.server, &ends.client)] {
         for len in lens {
             let (mut expected, written) = (payload(1, len + 10), payload(2, len));
@@ -114,8 +117,12 @@ fn gets_and_puts_move_exactly_their_bytes_both_ways(fixture: &Fixture) {
             let exposure = expose(owner, &mut memory, Access::ReadWrite);
             let token = Token::from_bytes(&exposure.token().to_bytes()).unwrap();
             assert_eq!((token.len(), token.access()), (len + 10, Access::ReadWrite));
+            let copied_before = copied();
             assert!(get(peer, token, 3, len).unwrap() == expected[3..3 + len]);
             put(peer, token, 7, &written).unwrap();
+            if fixture.fabric == Fabric::Rc || fixture.fabric == Fabric::Tcp && len > 200_000 {
+                assert_eq!(copied(), copied_before);
+            }
             exposure.revoke();
             expected[7..7 + len].copy_from_slice(&written);
             assert!(*free(&mut memory) == expected, "{len} bytes");
@@ -303,7 +310,27 @@ fn transfers_pass_the_messages_that_lie_unread_before_them(fixture: &Fixture) {
     }
 }
 
-/// Exposes memory for as long as `options` say, sends the token, and stays away.
+fn a_server_that_does_not_read_still_holds_its_client_back_and_can_get(fixture: &Fixture) {
+    // The pool has no room for the requests that come in bulk.
+    let (mut responder, mut ends) = pair(fixture, "ring=256KiB&pool=1MiB");
+    let exposure = expose(&ends.client, &mut region(payload(7, 99)), Access::Read);
+    let len_of = |index: u64| [8000, 8000, 600_000][index as usize % 3];
+    let (mut sent, mut refusals) = (0, 0);
+    while refusals < 20 {
+        assert!(sent < 120, "nothing holds the client back");
+        match (ends.caller.client).request(&payload(sent, len_of(sent)), distant()) {
+            Ok(_) => (sent, refusals) = (sent + 1, 0),
+            Err(_) => refusals += 1,
+        }
+        responder.node.idle();
+        check_payload(7, &get(&ends.server, exposure.token(), 0, 99).unwrap());
+    }
+    for index in 0..sent {
+        assert!(responder.take().0 == payload(index, len_of(index)));
+    }
+}
+
+/// Exposes memory, sends the token, and stays away.
 fn expose_and_hold(fixture: &Fixture, options: &str) {
     let mut caller = fixture.connected_caller(options);
     let mut memory = region(payload(1, 300_000));
@@ -395,7 +422,6 @@ fn revoking_does_not_wait_for_ever_for_a_frozen_peer(fixture: &Fixture) {
         );
         let gets = (0..16).map(|_| Transfer::get(token, 0, into.span_mut(..).unwrap()));
         remote.batch(gets).unwrap();
-        caller.request(b"", distant());
         say("getting");
         hold();
     };
@@ -408,11 +434,16 @@ fn revoking_does_not_wait_for_ever_for_a_frozen_peer(fixture: &Fixture) {
     );
     let exposure = expose(&reply.remote(), &mut memory, Access::Read);
     reply.send(&exposure.token().to_bytes()).unwrap();
-    drop(responder.take());
+    responder.node.flush(TIMEOUT).unwrap();
     let child = child.expect("getting");
     child.freeze();
+    (0..10).for_each(|_| responder.node.idle());
     exposure.revoke();
     free(&mut memory);
+    if fixture.fabric == Fabric::Tcp {
+        responder.await_no_clients();
+        assert_says(&responder.node.take_departure().1.unwrap(), &["stalled"]);
+    }
 }
 
 fn a_remote_needs_one_connection(fixture: &Fixture) {
