@@ -434,7 +434,6 @@ fn revoking_does_not_wait_for_ever_for_a_frozen_peer(fixture: &Fixture) {
     );
     let exposure = expose(&reply.remote(), &mut memory, Access::Read);
     reply.send(&exposure.token().to_bytes()).unwrap();
-    responder.node.flush(TIMEOUT).unwrap();
     let child = child.expect("getting");
     child.freeze();
     (0..10).for_each(|_| responder.node.idle());

@@ -18,7 +18,7 @@ pub mod units;
 pub mod workload;
 
 pub use link::{Fault, Inbox, Link};
-pub use payload::{SMALL, Size};
+pub use payload::{SMALL, Size, fill, is_intact};
 
 /// A benchmark that fails can only say why, and stop.
 pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;

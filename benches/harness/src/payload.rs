@@ -55,6 +55,7 @@ fn vectorised<T>(len: usize, work: impl FnOnce() -> T) -> T {
     if len == SMALL { work() } else { wide(work) }
 }
 
+/// Writes message `number`.
 #[inline(always)]
 pub fn fill(bytes: &mut [u8], size: impl Size, number: u64) {
     let (bytes, first) = (&mut bytes[..size.get()], number.wrapping_mul(STRIDE));
@@ -71,6 +72,7 @@ pub fn fill(bytes: &mut [u8], size: impl Size, number: u64) {
     );
 }
 
+/// Whether `bytes` are that message.
 #[inline(always)]
 pub fn is_intact(bytes: &[u8], size: impl Size, number: u64) -> bool {
     let first = number.wrapping_mul(STRIDE);

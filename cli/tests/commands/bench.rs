@@ -66,6 +66,8 @@ on!(shm, tcp => fn every_shape_of_run_reports(host: &Host) {
         ("duplex", 300_001),
         ("duplex --batch 7", 0),
         ("requests", 5),
+        ("get", 300_001),
+        ("put --batch 7", 33),
         ("requests --lanes 3 --clients 2", 33),
     ] {
         check_run(host, what, size);

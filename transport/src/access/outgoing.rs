@@ -86,7 +86,9 @@ impl Outgoing {
             let Some(body) = self.bodies.front() else {
                 return false;
             };
-            let end = body.sent + body.left().min(OFFER_LEN_MAX);
+            // Equal parts, since a short last one would be copied.
+            let parts = body.left().div_ceil(OFFER_LEN_MAX).max(1);
+            let end = body.sent + body.left().div_ceil(parts);
             let part = body.span.slice(body.sent..end);
             if channel.can_offer(&part) {
                 let is_sent = channel.offer(&body.op().encode(0), &part);

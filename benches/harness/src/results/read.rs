@@ -139,10 +139,13 @@ fn of_single_runs(reports: Vec<Report>) -> Results {
             .filter(|it| !matches!(*it, "" | "wait=spin"))
             .map(String::from);
         let marks = marks.chain((report.batch > 1).then(|| format!("batch={}", report.batch)));
-        let is_request_latency = report.request && report.benchmark == Kind::Latency;
-        let marks: Vec<_> = marks
-            .chain(is_request_latency.then(|| "requests".into()))
-            .collect();
+        let means = match report.benchmark {
+            Kind::Latency if report.request => Some("requests"),
+            Kind::Get => Some("get"),
+            Kind::Put => Some("put"),
+            _ => None,
+        };
+        let marks: Vec<_> = marks.chain(means.map(String::from)).collect();
         if !marks.is_empty() {
             fabric = format!("{fabric}?{}", marks.join("&"));
         }
@@ -151,7 +154,7 @@ fn of_single_runs(reports: Vec<Report>) -> Results {
             work: match report.benchmark {
                 Kind::Latency if report.requested_msgs_per_s.is_some() => Work::Paced,
                 Kind::Latency => Work::Latency,
-                Kind::Rate => Work::Rate,
+                Kind::Rate | Kind::Get | Kind::Put => Work::Rate,
                 Kind::Fanout => Work::Fanout,
                 Kind::Duplex => Work::Duplex,
                 Kind::Requests if report.lanes > 1 => Work::Lanes,

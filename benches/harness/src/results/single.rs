@@ -21,6 +21,16 @@ pub enum Kind {
     Duplex,
     /// Requests answered a second, with many in flight
     Requests,
+    /// Gets a second from the server's memory, with many in flight
+    Get,
+    /// Puts a second into it
+    Put,
+}
+
+impl Kind {
+    pub fn is_one_sided(self) -> bool {
+        matches!(self, Self::Get | Self::Put)
+    }
 }
 
 #[derive(Serialize, Deserialize, Debug, Clone, Default)]
@@ -102,6 +112,8 @@ impl Report {
             (Kind::Latency, false) => "pub/sub latency".into(),
             (Kind::Latency, true) => "request latency".into(),
             (Kind::Rate, _) => "rate".into(),
+            (Kind::Get, _) => "gets".into(),
+            (Kind::Put, _) => "puts".into(),
             (Kind::Duplex, _) => "rate each way".into(),
             (Kind::Requests, _) => format!(
                 "requests from {} to {}",

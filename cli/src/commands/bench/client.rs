@@ -24,10 +24,10 @@ const WARMUP_ITEMS_PER_POLL: usize = 1024;
 
 /// What arrived after the warm-up.
 pub struct Measured {
-    messages: u64,
-    lost: u64,
-    time: Duration,
-    round_trips: Option<RoundTrip>,
+    pub messages: u64,
+    pub lost: u64,
+    pub time: Duration,
+    pub round_trips: Option<RoundTrip>,
 }
 
 /// Runs the plan against each session's server. Only `rate` takes several, which is a fan-in.
@@ -44,6 +44,8 @@ pub fn run(ends: &mut [(Session, &str)], plan: Plan) -> Result<Report> {
 
     let measured = if plan.kind == Kind::Requests {
         lanes::measure(session, address, plan)?
+    } else if plan.kind.is_one_sided() {
+        super::transfers::measure(session, idle, plan)?
     } else if plan.uses_requests {
         let mut client = session.node.client(ECHO_NAME)?;
         // Connecting is no part of a round trip.
@@ -94,7 +96,7 @@ pub fn run(ends: &mut [(Session, &str)], plan: Plan) -> Result<Report> {
     Ok(report.with_counts(measured.messages, measured.lost, measured.time))
 }
 
-fn announce(Plan { time, warmup, .. }: Plan) {
+pub fn announce(Plan { time, warmup, .. }: Plan) {
     notice!("measuring for {time:?}, after {warmup:?} of warm-up");
 }
 

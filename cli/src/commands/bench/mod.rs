@@ -17,12 +17,13 @@ mod process;
 mod report;
 mod server;
 mod single;
+mod transfers;
 
 use crate::framing::Format;
 use crate::output::Output;
 use crate::status::{Outcome, Result};
 
-/// Measure latency, rate or fan-out, or a whole fabric
+/// Measure latency, rate, fan-out or remote memory, or a whole fabric
 ///
 /// Both ends start here as pinned processes. Between hosts, run `--role server` on the host in
 /// the address and `--role client` on the other. The client's flags decide what is measured.

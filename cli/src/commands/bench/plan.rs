@@ -44,7 +44,7 @@ impl Plan {
             warmup: (time / 5).min(Duration::from_millis(500)),
             rate: None,
             batch: 1,
-            uses_requests: kind == Kind::Requests,
+            uses_requests: kind == Kind::Requests || kind.is_one_sided(),
             peers: 1,
             lanes: 1,
             way_back: None,
@@ -68,8 +68,12 @@ impl Plan {
             "--subscribers and --clients must be from 1 to 1024"
         } else if !(1..=256).contains(&self.lanes) {
             "--lanes must be from 1 to 256"
-        } else if self.rate.is_some() && matches!(self.kind, Kind::Duplex | Kind::Requests) {
+        } else if self.rate.is_some()
+            && !matches!(self.kind, Kind::Latency | Kind::Rate | Kind::Fanout)
+        {
             "--rate is for `bench latency`, `rate` and `fanout`"
+        } else if self.kind.is_one_sided() && (self.batch > 1 << 15 || self.size > 1 << 30) {
+            "`bench get` and `put` take a --batch of up to 32768, and a --size of up to 1GiB"
         } else {
             return Ok(());
         };
@@ -78,7 +82,7 @@ impl Plan {
 
     pub fn check_fits(&self, node: &Node) -> Result<()> {
         let (size, size_max) = (self.size, node.max_message());
-        if size <= size_max {
+        if size <= size_max || self.kind.is_one_sided() {
             return Ok(());
         }
         Err(Failure::usage(format!(

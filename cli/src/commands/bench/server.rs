@@ -49,6 +49,7 @@ fn serve(
     if let Inbound::Requests { mut echo, _plans } = inbound {
         match plan.kind {
             Kind::Requests => lanes::serve(session, address, cpus, plan, echo),
+            Kind::Get | Kind::Put => super::transfers::serve(idle, echo, plan),
             _ => {
                 echo_requests(&mut idle, &mut echo, plan.size).map_err(|fault| idle.explain(fault))
             }
