@@ -22,6 +22,7 @@ conformance! {
     [Tcp UdpHost Rc]:
         revoking_does_not_wait_for_ever_for_a_frozen_peer,
         a_server_that_does_not_read_still_holds_its_client_back_and_can_get;
+    [Tcp]: an_idle_connection_gives_back_what_a_large_batch_took;
     host:
         a_remote_needs_one_connection,
         a_connection_refuses_transfers_and_exposures_past_its_limits;
@@ -383,6 +384,25 @@ fn transfers_allocate_nothing_in_steady_state(fixture: &Fixture) {
             let puts = (0..4).map(|_| Transfer::put(token, 0, ours.span(..len).unwrap()));
             (remote.wait_for(remote.batch(puts).unwrap(), TIMEOUT)).unwrap();
         }
+    });
+}
+
+fn an_idle_connection_gives_back_what_a_large_batch_took(fixture: &Fixture) {
+    fixture.alone(|fixture, _| {
+        let (responder, ends) = pair(fixture, "");
+        let exposure = expose(&ends.server, &mut region(vec![0; 8]), Access::Write);
+        let (token, from) = (exposure.token(), region(vec![1; 8]));
+        put(&ends.client, token, 0, b"first").unwrap();
+        let before = heap_bytes();
+        let puts = (0..5000).map(|_| Transfer::put(token, 0, from.span(..).unwrap()));
+        let id = ends.client.batch(puts).unwrap();
+        ends.client.wait_for(id, TIMEOUT).unwrap();
+        drop(from);
+        assert!(heap_bytes() > before + (500 << 10));
+        repeat_until("the queues to shrink", || {
+            responder.node.idle();
+            heap_bytes() < before + (16 << 10)
+        });
     });
 }
 

@@ -42,9 +42,9 @@ pub trait Channel {
         false
     }
 
-    /// Whether it has let go of every body that it was offered.
-    fn is_drained(&mut self) -> bool {
-        true
+    /// The one that it keeps until the peer reads on, if any.
+    fn unsent_body(&self) -> Option<&Span> {
+        None
     }
 
     /// Whether it has a device, so that exposures are announced.

@@ -62,6 +62,12 @@ impl Completions {
         self.ended.extend((batch.left == 0).then_some(id));
     }
 
+    pub fn shrink(&mut self) {
+        if self.batches.is_empty() {
+            *self = Self::new();
+        }
+    }
+
     /// How many batches have not been reported.
     pub fn len(&self) -> usize {
         self.batches.len()

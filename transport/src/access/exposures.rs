@@ -1,6 +1,7 @@
 //! The owner's side: the memory that it exposes, and how an exposure is revoked.
 
 use std::hash::{BuildHasher, RandomState};
+use std::ops::Range;
 use std::time::Instant;
 
 use foldhash::HashMap;
@@ -8,7 +9,7 @@ use verbus_mempool::user::Span;
 use verbus_proto::access::{Op, Refusal};
 
 use super::outgoing::Outgoing;
-use super::{Access, Channel, DeviceKey, Direction, Token};
+use super::{Access, Channel, DeviceKey, Direction, KEPT, Token};
 use crate::runtime::clock::earlier;
 use crate::util::random_id;
 
@@ -28,7 +29,7 @@ struct Exposed {
 struct Revoking {
     deadline: Instant,
     device: Option<(DeviceKey, Span)>,
-    is_lent: bool,
+    addresses: Range<u64>,
 }
 
 impl Revoking {
@@ -133,12 +134,12 @@ impl Exposures {
         };
         outgoing.refuse_gets(key);
         if exposed.is_announced || exposed.is_lent {
-            let nonce = self.secret.hash_one(key);
+            let (nonce, start) = (self.secret.hash_one(key), exposed.span.address());
             outgoing.control.push_back(Op::Revoke { key, nonce });
             let revoking = Revoking {
                 deadline,
+                addresses: start..start + exposed.token.len,
                 device: exposed.device.zip(Some(exposed.span)),
-                is_lent: exposed.is_lent,
             };
             self.revoking.insert(key, revoking);
             self.deadline = earlier(self.deadline, Some(deadline));
@@ -154,24 +155,37 @@ impl Exposures {
         }
     }
 
-    /// Ends the revocations that are overdue. Returns whether the channel was lent any of them.
-    pub fn expire(&mut self, now: Instant, channel: &mut dyn Channel) -> bool {
-        let mut was_lent = false;
+    /// Ends the revocations that are overdue. Returns whether any of them has an address in `busy`.
+    pub fn expire(
+        &mut self,
+        now: Instant,
+        busy: [Option<u64>; 2],
+        channel: &mut dyn Channel,
+    ) -> bool {
+        let mut is_stalled = false;
         self.revoking.retain(|_, revoking| {
             if revoking.deadline <= now {
-                was_lent |= revoking.is_lent;
+                is_stalled |= busy
+                    .iter()
+                    .flatten()
+                    .any(|it| revoking.addresses.contains(it));
                 revoking.finish(channel, false);
             }
             revoking.deadline > now
         });
         self.deadline = self.revoking.values().map(|it| it.deadline).min();
-        was_lent
+        is_stalled
     }
 
     /// Tells the peer that everything is revoked, and awaits no answer.
     pub fn announce_end(&self, outgoing: &mut Outgoing) {
         let announced = self.live.iter().filter(|(_, it)| it.is_announced);
         (outgoing.control).extend(announced.map(|(&key, _)| Op::Revoke { key, nonce: 0 }));
+    }
+
+    pub fn shrink(&mut self) {
+        self.live.shrink_to(2 * self.live.len().max(KEPT));
+        self.revoking.shrink_to(KEPT);
     }
 
     pub fn close(&mut self, channel: &mut dyn Channel) {

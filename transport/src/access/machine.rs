@@ -10,7 +10,7 @@ use verbus_proto::wire::record::Malformed;
 use super::exposures::{EXPOSURES_MAX, Exposures};
 use super::outgoing::{Body, Outgoing};
 use super::transfers::{Transfers, WINDOW};
-use super::{Access, Channel, Direction, NoChannel, Token, Transfer};
+use super::{Access, Channel, Direction, KEPT, NoChannel, Token, Transfer};
 use crate::error::{Error, ErrorKind, Result};
 use crate::runtime::clock::after;
 use crate::stats::{Counter, Row};
@@ -26,8 +26,8 @@ const QUEUED_MAX: usize = 3 * BACKED_UP;
 
 /// What must wait until the bodies that were offered before it have landed.
 enum Deferred {
-    /// Such a body.
-    Landing,
+    /// Such a body, and the address that it goes to.
+    Landing(Option<u64>),
     /// The answer to the peer's put.
     Answer(u64, Option<Refusal>),
     /// The end of our transfer.
@@ -144,7 +144,7 @@ impl Machine {
         if let (Op::Put { key, .. }, Some(_)) = (op, &span) {
             self.exposures.note_lent(key);
         }
-        self.deferred.push_back(Deferred::Landing);
+        (self.deferred).push_back(Deferred::Landing(span.as_ref().map(Span::address)));
         self.defer(next);
         self.check_queues().map(|()| span)
     }
@@ -221,7 +221,7 @@ impl Machine {
     fn run_deferred(&mut self) {
         loop {
             match self.deferred.front() {
-                None | Some(Deferred::Landing) => return,
+                None | Some(Deferred::Landing(_)) => return,
                 Some(&Deferred::Answer(id, refusal)) => self.answer(id, refusal),
                 Some(&Deferred::Finish(id, refusal)) => {
                     let outcome = refusal.map_or(Ok(()), |it| Err(it.into()));
@@ -288,9 +288,13 @@ impl Machine {
     /// Ends the revocations that the peer has not answered in time. Fails if only the end of the
     /// connection can free their memory.
     pub fn expire(&mut self, now: Instant, channel: &mut dyn Channel) -> Result<()> {
+        let landing = match self.deferred.front() {
+            Some(Deferred::Landing(address)) => *address,
+            _ => None,
+        };
+        let busy = [landing, channel.unsent_body().map(Span::address)];
         if self.deadline().is_some_and(|deadline| deadline <= now)
-            && self.exposures.expire(now, channel)
-            && !(self.deferred.is_empty() && channel.is_drained())
+            && self.exposures.expire(now, busy, channel)
         {
             let message = format!(
                 "the peer stalled in a transfer for {:?} after its token was revoked; \
@@ -300,6 +304,16 @@ impl Machine {
             return Err(Error::new(ErrorKind::PeerLost, message));
         }
         Ok(())
+    }
+
+    /// Frees the room that its queues have grown by, for a connection that has gone idle.
+    pub fn shrink(&mut self) {
+        self.outgoing.control.shrink_to(KEPT);
+        self.outgoing.bodies.shrink_to(KEPT);
+        self.deferred.shrink_to(KEPT);
+        self.scratch.shrink_to(KEPT);
+        self.exposures.shrink();
+        self.transfers.shrink();
     }
 
     /// Fails every transfer with `cause`, and ends every exposure.

@@ -23,3 +23,6 @@ pub use machine::Machine;
 pub(crate) use machine::connection_ended;
 pub use transfers::Transfer;
 pub use verbus_proto::access::{Access, DeviceKey, Direction, Token};
+
+/// How many entries each queue of an idle machine has room for.
+const KEPT: usize = 8;

@@ -49,10 +49,6 @@ impl Channel for Link {
         true
     }
 
-    fn is_drained(&mut self) -> bool {
-        self.sent.is_empty()
-    }
-
     fn has_device(&mut self) -> bool {
         self.has_device
     }

@@ -11,7 +11,7 @@ use verbus_proto::wire::record::Malformed;
 use super::completions::Completions;
 use super::exposures::EXPOSURES_MAX;
 use super::outgoing::{Body, Outgoing};
-use super::{Channel, DeviceKey, Direction, Started, Token};
+use super::{Channel, DeviceKey, Direction, KEPT, Started, Token};
 use crate::error::{Error, Result};
 use crate::stats::{Counter, Row};
 
@@ -287,6 +287,15 @@ impl Transfers {
                 outgoing.control.push_back(Op::Revoked { key, nonce });
             }
         }
+    }
+
+    pub fn shrink(&mut self) {
+        if self.active.capacity() > KEPT {
+            self.active.shrink_to_fit();
+        }
+        self.queue.shrink_to(KEPT);
+        self.grants.shrink_to(2 * self.grants.len().max(KEPT));
+        self.completions.shrink();
     }
 
     pub fn close(&mut self, cause: &Error) {

@@ -178,6 +178,11 @@ pub trait Fabric: Send {
     /// hears no more of it. The peer gets the frames that had reached it, then `Down`.
     fn close(&mut self, link: LinkId);
 
+    /// The offered body that the link keeps until the peer reads on, if any.
+    fn unsent_body(&self, _link: LinkId) -> Option<&Span> {
+        None
+    }
+
     /// Breaks the link now, if it may be holding a span for a peer that has stalled. It is still to
     /// be closed.
     fn abort(&mut self, _link: LinkId) {}

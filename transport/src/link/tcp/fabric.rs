@@ -462,6 +462,10 @@ impl Fabric for TcpFabric {
         self.failed.retain(|(other, _)| *other != key as usize);
     }
 
+    fn unsent_body(&self, link: LinkId) -> Option<&Span> {
+        self.links[link as usize].outgoing.body.as_ref()
+    }
+
     fn abort(&mut self, key: LinkId) {
         let link = &mut self.links[key as usize];
         link.incoming.abandon(&mut self.buffers);

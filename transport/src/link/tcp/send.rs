@@ -22,7 +22,7 @@ pub(super) struct Outgoing {
     buffer: Option<Buffer>,
     unsent: Range<usize>,
     /// The body that follows those, and how much of it and its padding is left.
-    body: Option<Span>,
+    pub body: Option<Span>,
     body_left: usize,
     /// The kernel's buffer was full, and it has not said since that there is room.
     pub is_blocked: bool,

@@ -23,6 +23,7 @@ pub struct LinkAccess {
     on_device: VecDeque<u32>,
     /// Transfers and messages take turns at the link's room.
     is_messages_turn: bool,
+    has_been_used: bool,
 }
 
 impl LinkAccess {
@@ -32,7 +33,18 @@ impl LinkAccess {
             unread: Unread::default(),
             on_device: VecDeque::new(),
             is_messages_turn: false,
+            has_been_used: false,
         })
+    }
+
+    /// Frees its spare room unless it has been used since the last call, and returns whether it did.
+    pub fn shrink_if_idle(&mut self) -> bool {
+        let is_idle = !std::mem::take(&mut self.has_been_used);
+        if is_idle {
+            self.machine.shrink();
+            self.on_device.shrink_to_fit();
+        }
+        is_idle
     }
 
     fn on<T>(
@@ -116,8 +128,8 @@ impl Channel for LinkChannel<'_> {
         (self.fabric).offer(self.link, offer.write(&mut [0; OFFER_LEN_MAX]), body)
     }
 
-    fn is_drained(&mut self) -> bool {
-        self.fabric.is_drained(self.link)
+    fn unsent_body(&self) -> Option<&Span> {
+        self.fabric.unsent_body(self.link)
     }
 
     fn has_device(&mut self) -> bool {
@@ -190,6 +202,9 @@ impl Network {
         key: usize,
         act: impl FnOnce(&mut Machine, &mut dyn Channel) -> T,
     ) -> T {
+        if !std::mem::replace(&mut self.connections[key].access().has_been_used, true) {
+            self.note_busy(key);
+        }
         let LinkRef { fabric, id } = self.connections[key].link;
         let fabric = &mut *self.fabrics[fabric].fabric;
         self.connections[key].access().on(fabric, id, act)
@@ -255,7 +270,8 @@ impl Network {
 
     /// Ends the overdue revocations of the connection that has `key`, if one has.
     pub fn expire_access(&mut self, key: usize, now: Instant) {
-        if (self.connections.get(key)).is_some_and(|it| it.access.is_some())
+        let access = self.connections.get(key).and_then(|it| it.access.as_ref());
+        if access.is_some_and(|it| it.machine.deadline().is_some())
             && let Err(cause) = self.with_access(key, |it, channel| it.expire(now, channel))
         {
             self.abort(key, cause);

@@ -163,7 +163,8 @@ impl Network {
                 return false;
             };
             connection.offers.take_if(|offers| offers.is_idle());
-            let is_busy = connection.offers.is_some() | !self.shorten_inbox(key);
+            let has_transfers = (connection.access.as_mut()).is_some_and(|it| !it.shrink_if_idle());
+            let is_busy = has_transfers | connection.offers.is_some() | !self.shorten_inbox(key);
             self.connections[key].is_busy = is_busy;
             is_busy
         });
