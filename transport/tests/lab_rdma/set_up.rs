@@ -196,13 +196,11 @@ fn adds_queues_and_gives_them_back(scheme: &str) {
     connect(&mut server, &mut client, &address, 1);
     exchange(&mut server, &mut client, 8, 8);
     let with_one = registered_bytes();
-    for _ in 0..5 {
-        connect(&mut server, &mut client, &address, 26);
-        exchange(&mut server, &mut client, 8, 8);
-    }
+    connect(&mut server, &mut client, &address, 130);
+    exchange(&mut server, &mut client, 8, 8);
     assert!(registered_bytes() > with_one && not_ready_count() == not_ready);
     // The first link has had one more exchange than any other.
-    assert_eq!(client.close(|peer| peer.sent < 48), 130);
+    assert_eq!(client.close(|peer| peer.sent == 8), 130);
     until([&mut server, &mut client], |[server, _]| {
         server.close(|peer| peer.down.is_some());
         server.peers.len() == 1 && registered_bytes() == with_one
@@ -233,6 +231,20 @@ fn the_devices_limit_of_queue_pairs_is_explained_at_both_ends() {
     let refusal = client.refusal(&address, ServiceId::Stream);
     assert_says(refusal, ErrorKind::Refused, &words);
     exchange(&mut server, &mut client, 8, 8);
+    assert_says(server.warnings.remove(0), ErrorKind::Exhausted, &words);
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn connections_end_at_the_locked_memory_limit_and_both_ends_are_told() {
+    // Room for two threads' first queues, and for a few more of the client's.
+    limit_locked_memory(3 << 20);
+    let (mut server, address) = listener(&format!("rdma://{IP}:PORT?liveness=600s"));
+    let (mut client, words) = (Host::new(), ["limit is 3072 KiB", "ulimit -l"]);
+    (0..4).for_each(|_| connect(&mut server, &mut client, &address, 32));
+    let refusal = client.refusal(&address, ServiceId::Stream);
+    assert_says(refusal, ErrorKind::Refused, &words);
+    until([&mut server], |[it]| !it.warnings.is_empty());
     assert_says(server.warnings.remove(0), ErrorKind::Exhausted, &words);
 }
 

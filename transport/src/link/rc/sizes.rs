@@ -10,6 +10,9 @@ use crate::devices::link_rate;
 const PIECE_LEN: u32 = 4 << 20;
 pub const PIECES_POSTED: usize = 4;
 
+/// The longest window. mlx5 refuses the post of a longer one, which would end the connection.
+pub const WINDOW_LEN_MAX: usize = 1 << 31;
+
 pub fn chosen(options: &Options) -> Chosen {
     Chosen {
         frame: options.frame.map(|frame| frame as u32),

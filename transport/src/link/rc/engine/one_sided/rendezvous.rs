@@ -8,6 +8,7 @@ use verbus_verbs::{Remote, Rights};
 
 use super::windows::lacks;
 use crate::link::rc::engine::Engine;
+use crate::link::rc::sizes::WINDOW_LEN_MAX;
 use crate::link::rc::state::{Job, Local, Purpose, WindowStep};
 use crate::link::{Frame, LinkEvent, LinkId, OFFER_LEN_MAX};
 use crate::stats::Counter;
@@ -17,7 +18,7 @@ const _: () = assert!(HEADER_LEN + Descriptor::LEN + OFFER_LEN_MAX <= RECEIVE_LE
 impl Engine {
     pub fn can_offer(&mut self, slot: Slot, body: &Span) -> Option<()> {
         let link = self.links.get(slot)?.as_ref()?;
-        if !(link.rendezvous_from.max(1)..=u32::MAX as usize).contains(&body.len()) {
+        if !(link.rendezvous_from.max(1)..=WINDOW_LEN_MAX).contains(&body.len()) {
             return None;
         }
         let device = self.polled_queues[link.queues_id].as_ref()?.pd.device();

@@ -8,6 +8,7 @@ use verbus_proto::rc::HEADER_LEN;
 use verbus_verbs::{Registered, Remote, Rights, Window};
 
 use crate::link::rc::engine::Engine;
+use crate::link::rc::sizes::WINDOW_LEN_MAX;
 use crate::link::rc::state::WindowStep;
 use crate::stats::Counter;
 
@@ -45,7 +46,7 @@ impl Engine {
     }
 
     pub fn expose(&mut self, slot: Slot, span: &Span, rights: Rights) -> Option<Remote> {
-        if !self.has_one_sided(slot) || span.len() == 0 {
+        if !self.has_one_sided(slot) || !(1..=WINDOW_LEN_MAX).contains(&span.len()) {
             return None;
         }
         self.prepare_window(slot)?;
