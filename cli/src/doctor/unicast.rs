@@ -78,22 +78,29 @@ fn dial(context: &Context, address: &str, timeout: Duration) -> Vec<Finding> {
         });
         answer
     });
+    // A client is told only that there is no server, whichever of the two listens.
+    let (listener, answers) = match address::is_fan_in(address) {
+        true => (
+            "subscriber, with `?listen=subscriber` and",
+            "a subscriber or a publisher answers",
+        ),
+        false => ("publisher or server with", "a publisher answers"),
+    };
+    let firewall = match address::scheme(address).starts_with("rdma") {
+        true => "; RoCE v2 needs UDP port 4791 open",
+        false => ", and let that port through the firewall",
+    };
+    let fix = format!("start the {listener} the same scheme and port{firewall}");
     findings.push(match answer.map_err(|error| (error.kind(), error)) {
         Ok(_) | Err((ErrorKind::UnknownService, _)) => Finding::ok("listener", "a server answers"),
-        Err((_, error)) if is_from_publisher(&error) => {
-            Finding::ok("listener", "a publisher answers")
-        }
+        Err((_, error)) if is_from_publisher(&error) => Finding::ok("listener", answers),
         Err((ErrorKind::Refused, error)) if !error.to_string().contains("version") => {
-            Finding::note("listener", format!("verbus answers, with a refusal: {error}"))
+            Finding::note(
+                "listener",
+                format!("verbus answers, with a refusal: {error}"),
+            )
         }
-        Err((_, error)) => Finding::from_error(
-            "listener",
-            &error,
-            match address::scheme(address).starts_with("rdma") {
-                true => "start the publisher or server with the same scheme and port; RoCE v2 needs UDP port 4791 open",
-                false => "start the publisher or server with the same scheme and port, and let that port through the firewall",
-            },
-        ),
+        Err((_, error)) => Finding::from_error("listener", &error, &fix),
     });
     findings
 }

@@ -169,6 +169,11 @@ fn a_listener_is_found_without_subscribing_to_it() {
 fn a_closed_port_fails_at_the_listener() {
     in_private_network(|| {
         Diagnosis::of("tcp://127.0.0.1:7000", "1").fails_at("listener", "");
+        let fan_in = "tcp://127.0.0.1:7000?listen=subscriber";
+        Diagnosis::of(fan_in, "0.2").fails_at("listener", "start the subscriber");
+        let node = Context::new().unwrap().node(fan_in).unwrap();
+        let _subscriber = node.subscriber(">").unwrap();
+        (Diagnosis::of(fan_in, LONG).passes()).has("ok", "listener", "a subscriber");
     });
 }
 
