@@ -109,10 +109,7 @@ impl Relay {
         sent_at: SystemTime,
         bytes: &[u8],
     ) -> Result<(), SendError> {
-        let since = sent_at
-            .duration_since(SystemTime::UNIX_EPOCH)
-            .unwrap_or_default();
-        let stamp = Some(since.as_nanos().try_into().unwrap_or(u64::MAX));
+        let stamp = Some(verbus_proto::time::since_1970(sent_at));
         let origin = self.origin(position.stream);
         (self.inner).send(origin, position.sequence, (topic, schema_id, stamp), bytes)
     }

@@ -21,6 +21,15 @@ pub fn check_patterns(patterns: &[String]) -> Result<Pattern> {
     Ok(Pattern::any_of(patterns)?)
 }
 
+pub fn size(text: &str) -> Result<usize, &'static str> {
+    verbus_proto::units::parse_size(text).ok_or("it takes a size such as 32, 4KiB or 1MiB")
+}
+
+pub fn positive_size(text: &str) -> Result<u64, &'static str> {
+    let size = size(text).ok().filter(|size| *size > 0);
+    (size.map(|size| size as u64)).ok_or("it takes a size above 0, such as 256MiB")
+}
+
 #[derive(clap::Args, Debug, Clone, Default)]
 pub struct Common {
     /// The longest wait for a peer, a message or a reply [default: for ever; 5 for `request`]

@@ -180,15 +180,8 @@ fn replace(path: &Path, text: &str) -> io::Result<File> {
 
 /// Tells a file from a later one with the same inode.
 fn identity(about: &fs::Metadata) -> String {
-    let born = about
-        .created()
-        .ok()
-        .and_then(|it| it.duration_since(std::time::UNIX_EPOCH).ok());
-    format!(
-        "stdout {} {}",
-        about.ino(),
-        born.unwrap_or_default().as_nanos()
-    )
+    let born = about.created().map_or(0, verbus_proto::time::since_1970);
+    format!("stdout {} {born}", about.ino())
 }
 
 fn output_file() -> Option<File> {

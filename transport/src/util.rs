@@ -3,7 +3,7 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
-use verbus_proto::time::Nanos;
+use verbus_proto::time::{Nanos, since_1970};
 use verbus_proto::wire::session::unique_id;
 
 /// Like the `tracing` macro that `level` names, but a subscriber's panic ends here. Most callers
@@ -26,11 +26,7 @@ pub(crate) fn random_id() -> u64 {
     let mut bytes = [0; 8];
     // Early in boot the kernel may have none to give, and the time will do.
     let _ = rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::NONBLOCK);
-    let time = SystemTime::UNIX_EPOCH
-        .elapsed()
-        .unwrap_or_default()
-        .as_nanos() as u64;
-    unique_id(u64::from_ne_bytes(bytes) ^ time)
+    unique_id(u64::from_ne_bytes(bytes) ^ since_1970(SystemTime::now()))
 }
 
 /// A duration as the protocols count it. One too long for that becomes the longest.

@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 
 use verbus::{Context, ErrorKind, Event};
 use verbus_archive::{Archive, Compression};
-use verbus_proto::units::{parse_duration, parse_size};
+use verbus_proto::units::parse_duration;
 
+use crate::flags::positive_size;
 use crate::notice::{Progress, Tally, notice};
 use crate::session::{announce_listener, report};
 use crate::status::{Done, Failure, Outcome};
@@ -41,7 +42,7 @@ pub struct Args {
     peers: Vec<String>,
 
     /// Delete the oldest segments beyond this size, such as 100GiB
-    #[arg(long, value_name = "BYTES", value_parser = size)]
+    #[arg(long, value_name = "BYTES", value_parser = positive_size)]
     keep_size: Option<u64>,
 
     /// Delete segments beyond this age, such as 12h or 7d
@@ -53,16 +54,12 @@ pub struct Args {
     compress: Compression,
 
     /// Begin a new segment at this size [default: 64MiB, or an eighth of --keep-size if less]
-    #[arg(long, value_name = "BYTES", value_parser = size)]
+    #[arg(long, value_name = "BYTES", value_parser = positive_size)]
     segment_size: Option<u64>,
 
     /// Stop when the publisher ends its stream; with several, when all have
     #[arg(long)]
     until_end: bool,
-}
-
-fn size(text: &str) -> Result<u64, &'static str> {
-    (parse_size(text).map(|it| it as u64)).ok_or("it takes a size, such as 64MiB or 100GiB")
 }
 
 fn age(text: &str) -> Result<Duration, &'static str> {

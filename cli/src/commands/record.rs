@@ -15,7 +15,7 @@ use verbus::{Gap, Message, StreamId, Subscriber};
 use verbus_recording::folder::{self, ARCHIVE_LOCK};
 use verbus_recording::{Compression, Ending, FileWriter, FolderWriter, Place, Recorder, Rotation};
 
-use crate::flags::{Common, check_patterns, seconds};
+use crate::flags::{Common, check_patterns, positive_size, seconds};
 use crate::history::HistoryFlags;
 use crate::notice::{Progress, notice};
 use crate::receiving::{Sink, Subscription, Until};
@@ -52,7 +52,7 @@ pub struct Args {
     force: bool,
 
     /// Record into a folder, and begin a new file after this many bytes [default: 1GiB]
-    #[arg(long, value_name = "BYTES", value_parser = size)]
+    #[arg(long, value_name = "BYTES", value_parser = positive_size)]
     rotate_size: Option<u64>,
 
     /// Record into a folder, and close each file this long after its first message
@@ -71,11 +71,6 @@ pub struct Args {
 
     #[command(flatten)]
     common: Common,
-}
-
-fn size(text: &str) -> Result<u64, &'static str> {
-    let size = verbus_proto::units::parse_size(text).filter(|size| *size > 0);
-    (size.map(|size| size as u64)).ok_or("it takes a size above 0, such as 256MiB")
 }
 
 impl Args {
@@ -334,15 +329,7 @@ impl Recording<'_> {
 }
 
 fn now() -> u64 {
-    nanos(SystemTime::now())
-}
-
-pub fn nanos(time: SystemTime) -> u64 {
-    time.duration_since(SystemTime::UNIX_EPOCH)
-        .unwrap_or_default()
-        .as_nanos()
-        .try_into()
-        .unwrap_or(u64::MAX)
+    verbus_proto::time::since_1970(SystemTime::now())
 }
 
 impl Sink for Recording<'_> {

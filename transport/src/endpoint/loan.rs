@@ -6,6 +6,7 @@ use std::time::SystemTime;
 use verbus_mempool::ring::{Claim, FastClaim};
 use verbus_mempool::user::Span;
 use verbus_proto::stream::log::INLINE_LEN_MAX;
+use verbus_proto::time::since_1970;
 use verbus_proto::wire::bulk::HEAD_MAX;
 use verbus_proto::wire::record::Kind;
 use verbus_proto::wire::topic::STAMP_LEN;
@@ -13,7 +14,6 @@ use verbus_proto::wire::topic::STAMP_LEN;
 use super::stream::{Stream, StreamSender};
 use crate::error::SendError;
 use crate::state::receives::count_copy;
-use crate::util::nanos;
 
 /// A message that is being written in place.
 pub struct Loan<'a> {
@@ -68,7 +68,7 @@ impl Drop for Returning<'_> {
 }
 
 fn stamp_now() -> u64 {
-    nanos(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
+    since_1970(SystemTime::now())
 }
 
 impl Stream {

@@ -68,10 +68,6 @@ pub fn run(args: Args) -> Outcome {
     }
 }
 
-fn parse_size(text: &str) -> Result<usize, &'static str> {
-    verbus_proto::units::parse_size(text).ok_or("it takes a size such as 32, 4KiB or 1MiB")
-}
-
 fn print<T: AsRef<str>>(lines: impl IntoIterator<Item = T>) -> Result<()> {
     let mut output = Output::open(Format::Lines)?;
     for line in lines {

@@ -8,8 +8,8 @@ use verbus_harness::results::{Kind, Report};
 use super::job::{End, Job};
 use super::orchestrator::{Orchestrator, Side};
 use super::plan::Plan;
-use super::{client, parse_size, print, server};
-use crate::flags::{Common, Wait, positive, seconds};
+use super::{client, print, server};
+use crate::flags::{Common, Wait, positive, seconds, size};
 use crate::notice::notice;
 use crate::status::{Done, Failure, Outcome, Result};
 use crate::{address, cpus};
@@ -29,7 +29,7 @@ pub struct Single {
     role: Option<Role>,
 
     /// The size of each message, such as 32 or 1MiB
-    #[arg(long, value_name = "BYTES", default_value = "32", value_parser = parse_size)]
+    #[arg(long, value_name = "BYTES", default_value = "32", value_parser = size)]
     size: usize,
 
     /// How long to measure

@@ -17,7 +17,6 @@ use self::player::Player;
 use self::source::{Pass, ReplayFile};
 use self::streams::Streams;
 use self::timeline::Timeline;
-use super::record::nanos;
 use crate::feed_publisher::{FeedPublisher, Outbound, OwnStream, report_dropped, source_failure};
 use crate::flags::{Common, positive, seconds};
 use crate::notice::{Progress, notice};
@@ -96,7 +95,7 @@ fn bound(text: &str) -> Result<Bound, &'static str> {
             stream: stream.get(),
             sequence,
         }),
-        Ok(Start::Time(time)) => Ok(Bound::Time(nanos(time))),
+        Ok(Start::Time(time)) => Ok(Bound::Time(verbus_proto::time::since_1970(time))),
         _ => Err(
             "it takes a time with its zone, such as 2026-03-02T14:30:00Z, or a position such as 00c0ffee00c0ffee:17",
         ),

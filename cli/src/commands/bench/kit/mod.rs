@@ -26,10 +26,9 @@ use self::cluster::Cluster;
 use self::fabric::Fabric;
 pub use self::host::{DEVICES, is_software};
 use self::reporter::Reporter;
-use super::parse_size;
 use super::plan::Plan;
 use super::process::Command;
-use crate::flags::{Wait, positive, seconds};
+use crate::flags::{Wait, positive, seconds, size};
 use crate::status::{Done, Failure, Outcome, Result};
 use crate::stop;
 
@@ -79,7 +78,7 @@ pub struct Args {
     only: Vec<Work>,
 
     /// Message sizes. What does not go by size uses the smallest
-    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_size,
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = size,
           default_value = "32,128,512,2KiB,8KiB,64KiB,256KiB,1MiB,4MiB")]
     sizes: Vec<usize>,
 
@@ -114,12 +113,12 @@ pub struct Args {
     sweep: Vec<String>,
 
     /// The values of `inline` to try, up to the devices' limit
-    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_size,
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = size,
           default_value = "64,128,236,256,512,1024")]
     inline: Vec<usize>,
 
     /// The values of `bulk` to try
-    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_size,
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = size,
           default_value = "8KiB,16KiB,32KiB,64KiB,128KiB,256KiB,1MiB")]
     bulk: Vec<usize>,
 
