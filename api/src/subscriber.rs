@@ -162,6 +162,12 @@ impl Subscriber {
         self.inner.scope(stream.get())
     }
 
+    /// A bit for each place of its list that is known never to have brought a stream.
+    #[doc(hidden)]
+    pub fn silent_places(&self) -> u64 {
+        self.inner.silent_places()
+    }
+
     /// Whether every publisher is done: some stream has ended or been interrupted, none is open,
     /// and nothing waits to be read. Ask after each poll, even one that handed over nothing.
     pub fn is_done(&self) -> bool {

@@ -39,3 +39,5 @@ mod writing;
 
 pub use running::{RunningArchive, Totals};
 pub use settings::{Archive, Compression};
+#[doc(hidden)]
+pub use store::kept_segments;

@@ -9,13 +9,13 @@ use verbus::{
     Checkpoint, Error, ErrorKind, History, Item, Node, OwnedItem, Position, Result, Signal, Start,
     StreamId, Subscriber, wait_any,
 };
-use verbus_proto::history::wire::State;
+use verbus_proto::history::wire::{Source, State};
 use verbus_recording::{Ending, Message, Place};
 
 use crate::Archive;
 use crate::chunker::Chunker;
 use crate::control::Control;
-use crate::store::{Batch, Store};
+use crate::store::{Batch, Store, lock};
 
 const ITEMS_PER_POLL: usize = 1024;
 /// How long what was missed is waited for from other archives, while none brings any.
@@ -39,8 +39,7 @@ const DRAIN_MAX: Duration = Duration::from_millis(500);
 
 /// In nanoseconds since 1970.
 pub fn wall_time() -> u64 {
-    let since = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH);
-    since.unwrap_or_default().as_nanos() as u64
+    verbus_proto::time::since_1970(SystemTime::now())
 }
 
 /// The way to the thread that writes, which sends each batch back once it is in the catalogue.
@@ -112,8 +111,11 @@ impl Recorder {
         let history = History::new(&settings.peers, start)
             .optional()
             .timeout(PEER_TIMEOUT);
+        let subscriber = node.subscriber_with([">"], &history)?;
+        let (address, silent) = (node.address(), subscriber.silent_places());
+        *lock(&store.source) = Source { address, silent };
         Ok(Self {
-            subscriber: node.subscriber_with([">"], &history)?,
+            subscriber,
             signal: control.recorder.get_or_init(|| node.signal()).clone(),
             chunker: Chunker::new(&store),
             until_end: settings.until_end,
@@ -185,6 +187,9 @@ impl Recorder {
 
     fn flush(&mut self) -> bool {
         self.control.wants_flush.store(false, SeqCst);
+        if let silent @ 1.. = &mut lock(&self.store.source).silent {
+            *silent &= self.subscriber.silent_places();
+        }
         self.queue.push(&mut self.chunker)
     }
 

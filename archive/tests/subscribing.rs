@@ -30,7 +30,11 @@ fn node(address: &str) -> Node {
 
 impl Rig {
     fn new() -> Self {
-        let (address, folder) = (unique(), tempfile::tempdir().unwrap());
+        Self::at(unique())
+    }
+
+    fn at(address: String) -> Self {
+        let folder = tempfile::tempdir().unwrap();
         let archive = Archive::new(folder.path()).serve("tcp://127.0.0.1:0");
         Self {
             archive: archive.start(&Context::new().unwrap(), &address).unwrap(),
@@ -424,4 +428,117 @@ fn thousands_of_open_streams_come_whole() {
     let history = rig.history(Start::Checkpoint(start));
     let items = catch_up(&mut rig.node("").subscriber_with([">"], &history).unwrap());
     assert_eq!(items.len(), 2 * count - 1000 + 1);
+}
+
+#[test]
+fn last_values_come_from_whichever_archive_has_them() {
+    let (rigs, stream) = ([Rig::new(), Rig::new()], StreamId::random());
+    let at = |sequence| Position { stream, sequence };
+    // What each has of one stream. A dash is a gap, and the first joined late.
+    for (rig, topics) in rigs.iter().zip(["  c--f--ch", "abcde--b-"]) {
+        let node = rig.node("");
+        let mut relay = node.relay().unwrap();
+        relay.wait_for_subscribers(1, TIMEOUT).unwrap();
+        for (sequence, topic) in (0..).zip(topics.chars()) {
+            match topic {
+                ' ' => {}
+                '-' => relay.send_gap(at(sequence), 1).unwrap(),
+                _ => relay
+                    .send(at(sequence), &topic.to_string(), 0, b"")
+                    .unwrap(),
+            }
+        }
+        node.close().unwrap();
+        finish(
+            &mut rig
+                .node("")
+                .subscriber_with([">"], &rig.history(Start::First))
+                .unwrap(),
+        );
+    }
+    let mut archives = rigs
+        .each_ref()
+        .map(|it| it.archive.served_address().unwrap());
+    for _ in 0..2 {
+        let history = History::new(archives, Start::Last);
+        let items = catch_up(&mut rigs[0].node("").subscriber_with([">"], &history).unwrap());
+        assert_eq!(show(&items), "a0 d3 e4 f5 gap6+1 b7 c8 h9 caught-up");
+        archives.reverse();
+    }
+}
+
+#[test]
+fn a_list_is_done_only_when_each_place_has_brought_a_stream() {
+    let places = [unique(), unique()];
+    let list = places[0].replace("?grace=0", &places[1].replace("shm://", ","));
+    let rig = Rig::at(list);
+    let run = |place: &str| {
+        let node = node(place);
+        let mut publisher = node.publisher("t").unwrap();
+        publisher.wait_for_subscribers(1, TIMEOUT).unwrap();
+        send(&mut publisher, 1, 8);
+        rig.await_stored(publisher.next_position());
+        node.close().unwrap();
+    };
+    let feed = |start| {
+        rig.node("")
+            .subscriber_with([">"], &rig.history(start))
+            .unwrap()
+    };
+    let read_ends = |feed: &mut Subscriber, count| {
+        read_until(feed, |feed, items| {
+            let ends = items.iter().filter(|it| matches!(it, OwnedItem::End(_)));
+            ends.count() == count && feed.is_caught_up()
+        });
+        while feed.wait(Duration::from_millis(50)) {
+            feed.poll(1, |_| {});
+        }
+    };
+    (0..2).for_each(|_| run(&places[0]));
+    let mut all = feed(Start::First);
+    read_ends(&mut all, 2);
+    assert!(!all.is_done());
+    run(&places[1]);
+    assert!(show(&finish(&mut all)).ends_with("end"));
+    drop(all);
+    assert_eq!(
+        show(&finish(&mut feed(Start::First)))
+            .matches("end")
+            .count(),
+        3
+    );
+
+    // For a live start, no earlier stream stands for a place.
+    let mut live = feed(Start::Live);
+    run(&places[0]);
+    read_ends(&mut live, 1);
+    assert!(!live.is_done());
+    run(&places[1]);
+    assert!(show(&finish(&mut live)).ends_with("end"));
+}
+
+#[test]
+fn a_mirror_is_confirmed_only_as_far_as_its_bytes_are_compared() {
+    let rig = Rig::new();
+    let (_node, mut publisher) = rig.publisher("mirror=day", "t");
+    send(&mut publisher, 4, 8);
+    rig.await_stored(publisher.next_position());
+    let (archives, stream) = (rig.archive.served_address(), publisher.stream());
+    let at = |sequence| Position { stream, sequence };
+    let mut stored = Context::new().unwrap().confirmations(archives, 1).unwrap();
+    stored.track(at(0));
+    for sequence in 0..2 {
+        stored.expect(at(sequence), &[7; 8]);
+        stored.wait_until(at(sequence + 1), TIMEOUT).unwrap();
+        assert_eq!(stored.confirmed(stream), Some(0..sequence + 1));
+    }
+    stored.expect(at(2), &[7; 9]);
+    let conflict = stored.wait_until(at(3), TIMEOUT).unwrap_err();
+    assert!(
+        conflict.to_string().contains("has another message"),
+        "{conflict}"
+    );
+    assert_eq!(stored.confirmed(stream), Some(0..2));
+    stored.untrack(stream);
+    assert_eq!(stored.poll().unwrap(), 0);
 }

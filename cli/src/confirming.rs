@@ -101,18 +101,16 @@ pub struct Unconfirmed {
 
 impl Unconfirmed {
     /// Notes a message that has been sent.
-    pub fn note(&mut self, position: Position, len: usize) {
+    pub fn note(&mut self, position: Position, bytes: &[u8]) {
+        self.confirmations.expect(position, bytes);
         let (at, first, next) = (
             self.sent,
             position.sequence,
             position.sequence.wrapping_add(1),
         );
-        self.sent += len as u64 + OVERHEAD;
+        self.sent += bytes.len() as u64 + OVERHEAD;
         self.oldest.get_or_insert(at);
-        let runs = self.streams.entry(position.stream).or_insert_with(|| {
-            self.confirmations.track(position);
-            VecDeque::new()
-        });
+        let runs = self.streams.entry(position.stream).or_default();
         match runs.back_mut() {
             // Bridges with different patterns bring a stream out of order.
             Some(run) if is_before(first, run.next) => {}
@@ -211,19 +209,19 @@ impl Session {
     pub fn send_relayed(
         &self,
         relay: &mut Relay,
-        (position, len): (Position, usize),
+        (position, bytes): (Position, &[u8]),
         send: impl Fn(&mut Relay) -> Result<(), SendError>,
     ) -> Result<()> {
-        self.await_window(Some(relay), len)?;
+        self.await_window(Some(relay), bytes.len())?;
         send(relay).or_else(|_| self.persist(relay, send))?;
-        self.note_sent(position, len);
+        self.note_sent(position, bytes);
         Ok(())
     }
 
     #[inline]
-    pub fn note_sent(&self, position: Position, len: usize) {
+    pub fn note_sent(&self, position: Position, bytes: &[u8]) {
         if let Some(unconfirmed) = &self.unconfirmed {
-            unconfirmed.borrow_mut().note(position, len);
+            unconfirmed.borrow_mut().note(position, bytes);
         }
     }
 

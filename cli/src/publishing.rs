@@ -97,7 +97,7 @@ impl Session {
             it.send(bytes)
         });
         send(publisher).or_else(|_| self.persist(publisher, send))?;
-        self.note_sent(position, bytes.len());
+        self.note_sent(position, bytes);
         Ok(())
     }
 

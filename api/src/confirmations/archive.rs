@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use verbus_proto::history::SERVICE;
-use verbus_proto::history::wire::{Request, Stored};
+use verbus_proto::history::wire::{Digest, Request, Stored};
 use verbus_proto::wire::sequence::is_before;
 use verbus_transport::runtime::notifier::Notifier;
 use verbus_transport::session::reactor::Ready;
@@ -33,7 +33,8 @@ pub(super) struct Archive {
     pub failure: Option<Error>,
     /// Since when every request has been refused.
     refused_since: Option<Instant>,
-    /// A stream is in one of these, unless it waits for its gap here to be passed.
+    /// A stream is in one of these, unless it waits for its gap here to be passed, or for
+    /// a message to compare.
     due: VecDeque<StreamId>,
     asked: Vec<(RequestId, Position)>,
     retry_at: Option<Instant>,
@@ -64,9 +65,10 @@ impl Archive {
         }
     }
 
-    /// Sends the requests that are due. `next` gives the first number that is not known to be here.
+    /// Sends the requests that are due. `next` gives the first number that is not known to be here,
+    /// and whether digests are wanted.
     #[inline]
-    pub fn ask(&mut self, next: impl Fn(StreamId) -> u64) {
+    pub fn ask(&mut self, next: impl Fn(StreamId) -> (u64, bool)) {
         while self.asked.len() < ASKED_MAX
             && let Some(&stream) = self.due.front()
         {
@@ -76,11 +78,12 @@ impl Archive {
             }
             let is_crowded = self.asked.len() + self.due.len() > ASKED_MAX;
             let hold = if is_crowded { HOLD_IN_TURNS } else { HOLD };
-            let sequence = next(stream);
+            let (sequence, has_digests) = next(stream);
             let request = Request::Stored {
                 from: (stream.get(), sequence),
                 until: sequence.wrapping_add(1),
                 wait_ms: hold.as_millis() as u32,
+                has_digests,
             };
             match self
                 .client
@@ -114,10 +117,14 @@ impl Archive {
 
     /// The next answer, with the position that it is about. Its stream must be added again.
     #[inline]
-    pub fn answer(&mut self) -> Option<(Position, Stored)> {
+    pub fn answer(&mut self) -> Option<(Position, Stored, Vec<Digest>)> {
         let mut ended = None;
         self.client.poll(1, |id, outcome| {
-            let decode = |bytes: &[u8]| (!bytes.is_empty()).then(|| Stored::decode(bytes));
+            let decode = |bytes: &[u8]| {
+                (!bytes.is_empty()).then(|| {
+                    Stored::decode(bytes).map(|(stored, digests)| (stored, digests.to_vec()))
+                })
+            };
             ended = Some((id, outcome.map(|reply| decode(reply.bytes()))));
         });
         let (id, outcome) = ended?;
@@ -126,9 +133,9 @@ impl Archive {
         let is_sound =
             |it: &Stored| !is_before(it.next, from.sequence) && !is_before(it.gap_end, it.next);
         let cause = match outcome {
-            Ok(Some(Ok(stored))) if is_sound(&stored) => {
+            Ok(Some(Ok((stored, digests)))) if is_sound(&stored) => {
                 (self.failure, self.refused_since) = (None, None);
-                return Some((from, stored));
+                return Some((from, stored, digests));
             }
             Ok(None) => {
                 let message = format!(

@@ -1,6 +1,7 @@
 //! Learning how far a stream is on disk at archives.
 
 mod archive;
+mod expected;
 mod tally;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -8,12 +9,14 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use verbus_proto::history::wire::Stored;
+use verbus_proto::history::wire::{Digest, Stored};
 use verbus_proto::wire::sequence::is_before;
+use verbus_proto::wire::session::is_mirrored;
 use verbus_transport::runtime::notifier::Notifier;
 use verbus_transport::session::reactor::{Ready, Shared};
 
 use self::archive::Archive;
+use self::expected::{Comparison, Expected};
 use self::tally::{Quorum, Tally};
 use crate::{Client, Context, Error, ErrorKind, Position, Result, StreamId};
 
@@ -47,6 +50,8 @@ pub struct Confirmations {
     streams: BTreeMap<StreamId, Tally>,
     /// Why there are too few archives, as of their last answers.
     shortage: Option<Error>,
+    /// Whether any has ever had other bytes than were sent.
+    has_met_conflict: bool,
 }
 
 /// What a poll attends to.
@@ -78,6 +83,7 @@ impl Confirmations {
             quorum: Quorum { ids, copies },
             streams: BTreeMap::new(),
             shortage: None,
+            has_met_conflict: false,
         })
     }
 
@@ -85,11 +91,57 @@ impl Confirmations {
     /// [`next_position`](crate::Publisher::next_position) before it sends. A stream that is
     /// already tracked starts afresh.
     pub fn track(&mut self, first: Position) {
+        self.start(first, false);
+        self.ask();
+    }
+
+    /// Gives the bytes that were sent at `position`, and tracks its stream from there if need be.
+    ///
+    /// A [mirror](crate::Node::mirror) calls this for each message, in order, since an archive may
+    /// have another publisher's message under the same number. Its stream is then confirmed only as
+    /// far as the last of these, and only by archives that have the same bytes. Polls and waits fail
+    /// once too few can. Other streams have one publisher, and their bytes are not looked at.
+    #[inline]
+    pub fn expect(&mut self, position: Position, bytes: &[u8]) {
+        if is_mirrored(position.stream.get()) {
+            self.expect_mirrored(position, bytes);
+        } else if !self.streams.contains_key(&position.stream) {
+            self.track(position);
+        }
+    }
+
+    fn expect_mirrored(&mut self, position: Position, bytes: &[u8]) {
+        let (stream, tally) = (position.stream, self.streams.get(&position.stream));
+        if tally.is_none_or(|it| it.expected.is_none()) {
+            let sequence = tally.map_or(position.sequence, |it| it.confirmed.start);
+            self.start(Position { stream, sequence }, true);
+        }
+        let tally = self.streams.get_mut(&stream);
+        let expected = tally.and_then(|it| it.expected.as_mut());
+        let expected = expected.expect("it was started so");
+        expected.add(position.sequence, bytes);
+        for (archive, comparison) in self
+            .inputs
+            .enter()
+            .archives
+            .iter_mut()
+            .zip(&mut expected.by_address)
+        {
+            if *comparison == Comparison::Level {
+                *comparison = Comparison::Going;
+                archive.add(stream);
+            }
+        }
+        self.ask();
+    }
+
+    fn start(&mut self, first: Position, compares: bool) {
         self.untrack(first.stream);
-        let tally = Tally::new(first.sequence, self.inputs.archives.len());
+        let addresses = self.inputs.archives.len();
+        let mut tally = Tally::new(first.sequence, addresses);
+        tally.expected = compares.then(|| Expected::new(first.sequence, addresses));
         self.streams.insert(first.stream, tally);
         (self.inputs.enter().archives.iter_mut()).for_each(|it| it.add(first.stream));
-        self.ask();
     }
 
     /// Stops following a stream.
@@ -171,8 +223,8 @@ impl Confirmations {
     fn exchange(&mut self) -> usize {
         let (mut advances, mut has_failures) = (0, false);
         for index in 0..self.inputs.archives.len() {
-            while let Some((from, stored)) = self.answer(index) {
-                advances += usize::from(self.hear(index, from, stored));
+            while let Some((from, stored, digests)) = self.answer(index) {
+                advances += usize::from(self.hear(index, from, stored, &digests));
             }
             has_failures |= self.inputs.archives[index].failure.is_some();
         }
@@ -184,32 +236,51 @@ impl Confirmations {
     }
 
     #[inline]
-    fn answer(&mut self, index: usize) -> Option<(Position, Stored)> {
+    fn answer(&mut self, index: usize) -> Option<(Position, Stored, Vec<Digest>)> {
         self.inputs.enter().archives[index].answer()
     }
 
     #[inline]
     fn ask(&mut self) {
         for (index, archive) in self.inputs.enter().archives.iter_mut().enumerate() {
-            archive.ask(|stream| self.streams[&stream].holdings[index].next);
+            archive.ask(|stream| {
+                let tally = &self.streams[&stream];
+                (tally.holdings[index].next, tally.expected.is_some())
+            });
         }
     }
 
-    fn hear(&mut self, index: usize, from: Position, stored: Stored) -> bool {
+    fn hear(
+        &mut self,
+        index: usize,
+        from: Position,
+        mut stored: Stored,
+        digests: &[Digest],
+    ) -> bool {
         if self.quorum.ids[index].replace(stored.id) != Some(stored.id) {
             self.meet(index);
         }
         let Some(tally) = self.streams.get_mut(&from.stream) else {
             return false;
         };
+        // An answer from before a new folder was met may start beyond what is known of that.
+        let follows = !is_before(tally.holdings[index].next, from.sequence);
+        if let Some(expected) = tally.expected.as_mut().filter(|_| follows) {
+            expected.check(index, from.sequence, &mut stored, digests);
+        }
         let has_advanced = tally.hear(&self.quorum, index, from.sequence, stored);
-        if tally.holdings[index].gap_end.is_none() {
+        let comparison = tally.comparison(index);
+        if tally.is_asked(index) {
             self.inputs.enter().archives[index].add(from.stream);
         }
         match tally.is_stuck(&self.quorum) {
             true => self.inputs.enter().stuck.insert(from.stream),
             false => self.inputs.enter().stuck.remove(&from.stream),
         };
+        if let Comparison::Differs(_) = comparison {
+            self.has_met_conflict = true;
+            self.shortage = self.find_shortage();
+        }
         has_advanced
     }
 
@@ -217,7 +288,7 @@ impl Confirmations {
     #[cold]
     fn meet(&mut self, index: usize) {
         for (&stream, tally) in &mut self.streams {
-            if tally.holdings[index].gap_end.is_some() {
+            if !tally.is_asked(index) {
                 self.inputs.enter().archives[index].add(stream);
             }
             tally.forget(index);
@@ -234,8 +305,14 @@ impl Confirmations {
         let (archives, quorum) = (&self.inputs.archives, &self.quorum);
         let refusal = |index: usize| archives[index].refusal();
         let is_willing = |index: &usize| quorum.aliases(*index).any(|it| refusal(it).is_none());
-        if quorum.archives().filter(is_willing).count() >= quorum.copies {
-            return None;
+        let willing = quorum.archives().filter(is_willing);
+        if willing.clone().count() >= quorum.copies {
+            let mut streams = self.streams.keys().take_while(|_| self.has_met_conflict);
+            return streams.find_map(|stream| {
+                let mut conflicts = willing.clone().map(|index| self.conflict(*stream, index));
+                let left = conflicts.clone().filter(Option::is_none).count();
+                conflicts.find_map(|it| it).filter(|_| left < quorum.copies)
+            });
         }
         (0..archives.len()).find_map(refusal).cloned().or_else(|| {
             let mut pairs = quorum.archives().map(|it| (it, quorum.aliases(it).nth(1)));
@@ -246,6 +323,18 @@ impl Confirmations {
             );
             Some(Error::new(ErrorKind::Invalid, message))
         })
+    }
+
+    /// Says where the archive at an address has other bytes than were sent, if it has.
+    fn conflict(&self, stream: StreamId, index: usize) -> Option<Error> {
+        let Comparison::Differs(sequence) = self.streams[&stream].comparison(index) else {
+            return None;
+        };
+        let message = format!(
+            "this archive has another message under {stream}:{sequence}, so it cannot confirm \
+             ours; give each session a `?mirror=` of its own"
+        );
+        Some(Error::new(ErrorKind::Protocol, message).at(&self.inputs.archives[index].address))
     }
 
     /// Gives up the messages that a stream's gaps bar, and returns the error that says so.
@@ -283,6 +372,7 @@ impl Confirmations {
             let Archive {
                 address, failure, ..
             } = &self.inputs.archives[index];
+            let failure = self.conflict(stream, index).or(failure.clone());
             is_before(next, sequence).then(|| match (failure, self.quorum.ids[index]) {
                 (Some(cause), _) => cause.to_string(),
                 (None, None) => format!("{address} has not answered"),

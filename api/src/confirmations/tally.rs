@@ -5,6 +5,7 @@ use std::ops::Range;
 use verbus_proto::history::wire::Stored;
 use verbus_proto::wire::sequence::{distance, is_before, later};
 
+use super::expected::{Comparison, Expected};
 use crate::Error;
 
 /// What one address has said of a stream.
@@ -23,6 +24,8 @@ pub(super) struct Tally {
     pub holdings: Vec<Holding>,
     /// Where the first gap stopped confirmation, and the latest gap's error.
     pub loss: Option<(u64, Error)>,
+    /// Set if bytes are compared.
+    pub expected: Option<Expected>,
 }
 
 /// Which addresses lead to one archive, and how many archives must have a message.
@@ -63,6 +66,7 @@ impl Tally {
             confirmed: first..first,
             holdings: vec![Holding { next, gap_end }; addresses],
             loss: None,
+            expected: None,
         }
     }
 
@@ -89,6 +93,7 @@ impl Tally {
         let end = self.confirmed.start.wrapping_add(reached.unwrap_or(0));
         let before = self.confirmed.end;
         self.confirmed.end = later(before, end);
+        (self.expected.iter_mut()).for_each(|it| it.forget_before(self.confirmed.end));
         self.confirmed.end != before
     }
 
@@ -96,6 +101,16 @@ impl Tally {
     pub fn forget(&mut self, index: usize) {
         let (next, gap_end) = (self.confirmed.start, None);
         self.holdings[index] = Holding { next, gap_end };
+        (self.expected.iter_mut()).for_each(|it| it.by_address[index] = Comparison::Going);
+    }
+
+    pub fn comparison(&self, index: usize) -> Comparison {
+        (self.expected.as_ref()).map_or(Comparison::Going, |it| it.by_address[index])
+    }
+
+    /// Whether there is anything to ask of an address.
+    pub fn is_asked(&self, index: usize) -> bool {
+        self.holdings[index].gap_end.is_none() && self.comparison(index) == Comparison::Going
     }
 
     /// Whether gaps keep the messages before `next` from ever being confirmed.

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use verbus::{Result, StreamId};
-use verbus_proto::history::wire::{Point, Position, RecordWriter, Stored, Version};
+use verbus_proto::history::wire::{
+    Point, Position, Record, RecordWriter, Records, Stored, Version, digest,
+};
 
 use super::filters::PatternCache;
 use super::read::{Read, write_gap};
@@ -14,6 +16,9 @@ use crate::store::Store;
 
 /// The most topics that one page of last values looks at.
 const PAGE_TOPICS_MAX: usize = 16_384;
+
+/// The most messages that one answer with digests confirms.
+const DIGESTS_MAX: u64 = 4096;
 
 /// The read that would follow the last one.
 struct NextRead {
@@ -100,7 +105,7 @@ impl Answers {
         Read::new(&self.store, from, patterns, &mut self.reply).run(&mut self.segments)
     }
 
-    pub fn last(&mut self, page: u64, from: &[Position], patterns: &[&str]) -> &[u8] {
+    pub fn last(&mut self, page: u64, from: &[Position], patterns: &[&str]) -> Result<&[u8]> {
         self.next_read = None;
         let (reply, patterns) = (&mut self.reply, self.patterns.get(patterns));
         let from = HashMap::from_iter(from.iter().copied());
@@ -116,20 +121,49 @@ impl Answers {
             }
         }
         let (last, mut slot) = (self.store.last(), page.try_into().unwrap_or(usize::MAX));
-        for message in last.from(slot).take(PAGE_TOPICS_MAX) {
+        let mut buffer = Vec::new();
+        for (message, bytes) in last.from(slot).take(PAGE_TOPICS_MAX) {
             slot += 1;
             let position = (message.place.stream, message.place.sequence);
             if is_wanted(position.0, position.1.saturating_add(1)) && patterns.wants(message.topic)
             {
                 reply.at(position, message.time);
                 reply.topic(message.topic, message.schema);
-                reply.message(position, message.stamp, message.bytes);
+                let bytes = last.read(&*self.store.disk, bytes, &mut buffer)?;
+                reply.message(position, message.stamp, bytes);
                 if reply.is_full() {
                     break;
                 }
             }
         }
-        reply.finish(if slot < last.len() { slot as u64 } else { 0 })
+        Ok(reply.finish(if slot < last.len() { slot as u64 } else { 0 }))
+    }
+
+    /// The reply with digests. It confirms only what one read brings, and nothing that is deleted.
+    pub fn with_digests(&mut self, from: Position, mut stored: Stored) -> Result<Vec<u8>> {
+        self.next_read = None;
+        self.write_read(&[from], &[">"])?;
+        let (mut next, mut gap, mut digests) = (from.1, 0, Vec::new());
+        let end = stored.next.min(next.saturating_add(DIGESTS_MAX));
+        for record in Records::new(self.reply.finish(0))
+            .into_iter()
+            .flatten()
+            .flatten()
+        {
+            match record {
+                _ if next == end || gap > 0 => break,
+                Record::Message { bytes, .. } => {
+                    digests.extend(digest(bytes));
+                    next += 1;
+                }
+                Record::Gap(count) => gap = count,
+                _ => {}
+            }
+        }
+        if next < stored.next {
+            (stored.next, stored.gap_end) = (next, next + gap);
+        }
+        Ok([&stored.encode()[..], &digests].concat())
     }
 
     /// Also returns the number after the stream's last that is written.

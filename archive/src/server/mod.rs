@@ -28,6 +28,7 @@ const TICK: Duration = Duration::from_millis(500);
 struct Held {
     from: Position,
     until: u64,
+    has_digests: bool,
     due: Instant,
     reply: Reply,
 }
@@ -107,18 +108,20 @@ impl Server {
                     from,
                     patterns,
                 }) => {
-                    answer(reply, Ok(answers.last(page, &from, &patterns)));
+                    answer(reply, answers.last(page, &from, &patterns));
                 }
                 Ok(Request::Stored {
                     from,
                     until,
                     wait_ms,
+                    has_digests,
                 }) => {
                     let due = Instant::now() + Duration::from_millis(wait_ms.into()).min(HOLD_MAX);
                     let due = due.min(reply.deadline());
                     held = Some(Held {
                         from,
                         until,
+                        has_digests,
                         due,
                         reply,
                     });
@@ -149,7 +152,10 @@ impl Server {
             self.control.want_sync();
         }
         if is_settled || !may_wait {
-            return answer(held.reply, Ok(stored.encode()));
+            return match held.has_digests && stored.next != held.from.1 {
+                true => answer(held.reply, self.answers.with_digests(held.from, stored)),
+                false => answer(held.reply, Ok(stored.encode())),
+            };
         }
         self.due = self.due.min(held.due);
         self.held.push(held);

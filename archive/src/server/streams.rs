@@ -8,9 +8,9 @@ use verbus_proto::history::wire::{self, LISTED_MAX, Point, StreamInfo, Version};
 use verbus_recording::Item;
 
 use super::segments::Segments;
-use crate::store::Store;
 use crate::store::catalogue::{Catalogue, Stream};
 use crate::store::index::OpenSegment;
+use crate::store::{Store, lock};
 
 /// Where a [`Point`] is.
 enum Location {
@@ -157,5 +157,6 @@ pub fn list(
         version,
         has_more,
         streams,
+        source: lock(&store.source).clone(),
     })
 }

@@ -5,7 +5,10 @@
 //! it as well would double a confirmation's latency, so that is done about once a second. The file
 //! has two slots, and the one that was synced last is not written to.
 
+use std::fs::File;
 use std::io::{self, Write};
+use std::ops::RangeInclusive;
+use std::path::Path;
 use std::sync::Arc;
 
 use super::catalogue::Progress;
@@ -48,8 +51,7 @@ impl MarkFile {
         let zeros = vec![0; (2 * SLOT_LEN).saturating_sub(len) as usize];
         Appender(Arc::clone(&file), len).write_all(&zeros)?;
         file.sync()?;
-        let marks = (0..2).filter_map(|slot| Some((read(&*file, slot).ok()?, slot)));
-        let latest = marks.max_by_key(|((serial, _), _)| *serial);
+        let latest = read_latest(&*file);
         let (serial, slot) = (latest.as_ref()).map_or((0, 0), |((it, _), slot)| (*it, slot ^ 1));
         let file = Self {
             file,
@@ -78,6 +80,18 @@ impl MarkFile {
         }
         Ok(())
     }
+}
+
+/// The numbers of the segments that an archive's folder must have, if it says. It may be in use.
+pub fn kept_segments(folder: &Path) -> Option<RangeInclusive<u64>> {
+    let ((_, mark), _) = read_latest(&File::open(folder.join(NAME)).ok()?)?;
+    Some(mark.oldest.max(1)..=mark.segment)
+}
+
+/// Also returns its serial number and its slot.
+fn read_latest(file: &dyn DiskFile) -> Option<((u64, Mark), u64)> {
+    let marks = (0..2).filter_map(|slot| Some((read(file, slot).ok()?, slot)));
+    marks.max_by_key(|((serial, _), _)| *serial)
 }
 
 fn read(file: &dyn DiskFile, slot: u64) -> io::Result<(u64, Mark)> {

@@ -2,7 +2,7 @@
 //!
 //! One thread appends with the [`Writer`], any may call [`Store::sync`], and the server only reads.
 //! Locks are taken in the order of [`Store`]'s fields. The first is held across a sync, and no
-//! other across any I/O but the state file's, during which the last values can still be read.
+//! other but that of the last values across any I/O. They can be read while the state is saved.
 
 pub mod catalogue;
 pub mod disk;
@@ -10,6 +10,7 @@ mod encoding;
 pub mod index;
 pub mod last;
 mod mark;
+mod overflow;
 mod recovery;
 mod state;
 mod syncer;
@@ -19,16 +20,18 @@ use std::fmt::Display;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use verbus::{Error, ErrorKind, Event};
+use verbus_proto::history::wire::Source;
 
 use self::catalogue::Catalogue;
 use self::disk::Disk;
 use self::index::OpenSegment;
 use self::last::LastValues;
+pub use self::mark::kept_segments;
 use self::syncer::Syncer;
 pub use self::writer::{Batch, Writer};
 
 pub struct Store {
-    disk: Box<dyn Disk>,
+    pub disk: Box<dyn Disk>,
     pub on_event: Arc<dyn Fn(Event) + Send + Sync>,
     syncer: Mutex<Syncer>,
     last: RwLock<LastValues>,
@@ -36,6 +39,7 @@ pub struct Store {
     /// The segment that is being written. It is set before the catalogue has that, and until its
     /// file has an index.
     writing: Mutex<Option<Arc<OpenSegment>>>,
+    pub source: Mutex<Source>,
 }
 
 impl Store {

@@ -64,6 +64,7 @@ impl Writer {
             last: RwLock::new(last),
             catalogue: Mutex::new(catalogue),
             writing: Mutex::default(),
+            source: Mutex::default(),
         };
         let is_new = numbers.is_empty() && mark.segment == 0;
         if let Some(cause) = unusable.as_ref().filter(|_| !is_new) {
@@ -141,7 +142,7 @@ impl Writer {
 /// The state and its file's size, or why it must be rebuilt.
 fn load_state(disk: &dyn Disk) -> Result<Result<(Catalogue, LastValues, u64), String>> {
     let loaded = disk.open(state::NAME, Access::Read).and_then(|file| {
-        let (catalogue, last) = state::load(&*file)?;
+        let (catalogue, last) = state::load(disk, &*file)?;
         Ok((catalogue, last, file.size()?))
     });
     match loaded {
@@ -252,10 +253,13 @@ impl Store {
         let (index, mut reader, mut end) = (segment.index(), ChunkReader::default(), None);
         for entry in &index.entries {
             let (mut gaps, mut last) = (Vec::new(), write(&self.last));
+            let mut added = Ok(());
             let read = reader.read(file, entry).and_then(|records| {
                 Items::new(records, &index.channels).try_for_each(|item| {
                     match item? {
-                        Item::Message { message, .. } => last.add(&message),
+                        Item::Message { message, .. } if added.is_ok() => {
+                            added = last.add(&*self.disk, &message)
+                        }
                         Item::Gap { first, count, time } if count > 0 => gaps.push(Gap {
                             stream: first.stream,
                             numbers: first.sequence..first.sequence.saturating_add(count),
@@ -267,6 +271,7 @@ impl Store {
                 })
             });
             drop(last);
+            added?;
             if read.is_err() {
                 // The last values may lack what was in it.
                 let spans = entry.spans.iter().filter(|it| it.first < it.next);

@@ -21,7 +21,7 @@ pub fn save(disk: &dyn Disk, catalogue: &Catalogue, last: &LastValues) -> Result
         let file = disk.open(NEW_NAME, Access::Write)?;
         let mut output = Encoder::new(&file, 0, TAG)?;
         write_catalogue(&mut output, catalogue)?;
-        write_last(&mut output, last)?;
+        write_last(disk, &mut output, last)?;
         let len = output.finish()?;
         file.set_len(len)?;
         file.sync()?;
@@ -34,9 +34,9 @@ pub fn save(disk: &dyn Disk, catalogue: &Catalogue, last: &LastValues) -> Result
     })
 }
 
-pub fn load(file: &dyn DiskFile) -> io::Result<(Catalogue, LastValues)> {
+pub fn load(disk: &dyn Disk, file: &dyn DiskFile) -> io::Result<(Catalogue, LastValues)> {
     let mut input = Decoder::new(file, 0, TAG)?;
-    let loaded = (read_catalogue(&mut input)?, read_last(&mut input)?);
+    let loaded = (read_catalogue(&mut input)?, read_last(disk, &mut input)?);
     input.finish().map(|()| loaded)
 }
 
@@ -141,9 +141,10 @@ fn read_catalogue(input: &mut Decoder<'_>) -> io::Result<Catalogue> {
     Ok(it)
 }
 
-fn write_last(output: &mut Encoder, last: &LastValues) -> io::Result<()> {
+fn write_last(disk: &dyn Disk, output: &mut Encoder, last: &LastValues) -> io::Result<()> {
     output.count(last.len())?;
-    last.from(0).try_for_each(|it| {
+    let mut buffer = Vec::new();
+    last.from(0).try_for_each(|(it, bytes)| {
         let [is_stamped, stamp] = write_option(it.stamp);
         let Place {
             stream, sequence, ..
@@ -157,17 +158,20 @@ fn write_last(output: &mut Encoder, last: &LastValues) -> io::Result<()> {
             stamp,
         ])?;
         output.bytes(it.topic.as_bytes())?;
-        output.bytes(it.bytes)
+        output.bytes(
+            last.read(disk, bytes, &mut buffer)
+                .map_err(io::Error::other)?,
+        )
     })
 }
 
-fn read_last(input: &mut Decoder<'_>) -> io::Result<LastValues> {
+fn read_last(disk: &dyn Disk, input: &mut Decoder<'_>) -> io::Result<LastValues> {
     let (mut last, mut topic, mut bytes) = (LastValues::default(), Vec::new(), Vec::new());
     for _ in 0..input.count()? {
         let [stream, sequence, time, schema, is_stamped, stamp] = input.words()?;
         input.bytes(&mut topic)?;
         input.bytes(&mut bytes)?;
-        last.add(&Message {
+        let message = Message {
             place: Place {
                 stream,
                 sequence,
@@ -178,7 +182,8 @@ fn read_last(input: &mut Decoder<'_>) -> io::Result<LastValues> {
             time,
             stamp: read_option([is_stamped, stamp]),
             bytes: &bytes,
-        });
+        };
+        last.add(disk, &message).map_err(io::Error::other)?;
     }
     Ok(last)
 }

@@ -86,7 +86,7 @@ impl Writer {
         output.spans += entry.spans.len();
         // The catalogue comes last, since a reader relies on finding all that it has.
         output.segment.push(written);
-        write(&store.last).add_chunk(&batch.chunk);
+        write(&store.last).add_chunk(&*store.disk, &batch.chunk)?;
         let mut catalogue = store.catalogue();
         if catalogue.newest != number {
             catalogue.begin_segment(number);

@@ -9,6 +9,7 @@ use verbus_recording::Ending;
 
 use super::rig::{Got, Rig, all_numbered, numbered, small_segments};
 use super::simulated_disk::SimulatedDisk;
+use crate::store::disk::{Access, Disk};
 use crate::{Archive, Compression};
 
 const PATTERNS: [&[&str]; 5] = [
@@ -234,5 +235,30 @@ fn there_may_be_more_topics_than_mcap_has_channels() {
             [5, 69_999].map(message)
         );
         assert_eq!(rig.last(&[(1, 70_000)], &[">"]), all_numbered(2, 0..3));
+    }
+}
+
+#[test]
+fn last_values_beyond_the_memory_limit_are_served_from_a_file() {
+    let (disk, settings) = (SimulatedDisk::default(), Archive::new("folder"));
+    let mut rig = Rig::open(&disk, &settings).unwrap();
+    let value = |sequence: u64, topic: u64| {
+        let bytes = vec![sequence as u8; (1 << 20) - sequence as usize];
+        Got::Message((1, sequence), format!("t{topic}"), bytes)
+    };
+    let topics = (0..35).chain([33; 5]).chain([34, 0]);
+    let stored = Vec::from_iter((0..).zip(topics).map(|(sequence, it)| value(sequence, it)));
+    for message in &stored {
+        rig.add(0, message);
+        rig.flush().unwrap();
+    }
+    let last = [&stored[1..33], &stored[39..]].concat();
+    for _ in 0..2 {
+        assert!(rig.last(&[], &[">"]) == last);
+        // Three values, and the slot in which the next replaces one.
+        let file = disk.open("archive.last", Access::Read).unwrap();
+        assert!((3 << 20..=4 << 20).contains(&file.size().unwrap()));
+        rig.writer.close().unwrap();
+        rig = Rig::open(&disk, &settings).unwrap();
     }
 }

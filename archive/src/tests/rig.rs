@@ -202,7 +202,7 @@ impl Rig {
                 self.answers.read_ahead();
             }
             if all.len() % 5 == 0 {
-                self.answers.last(0, &[], patterns);
+                self.answers.last(0, &[], patterns).unwrap();
             }
             if more == 0 {
                 return all;
@@ -223,9 +223,10 @@ impl Rig {
     pub fn last(&mut self, from: &[Position], patterns: &[&str]) -> Vec<Got> {
         let (mut page, mut all) = (0, Vec::new());
         loop {
-            page = decode(self.answers.last(page, from, patterns), |_, got| {
-                all.extend(got)
-            });
+            page = decode(
+                self.answers.last(page, from, patterns).unwrap(),
+                |_, got| all.extend(got),
+            );
             if page == 0 {
                 all.sort_by_key(|(order, _)| *order);
                 return all.into_iter().map(|(_, got)| got).collect();

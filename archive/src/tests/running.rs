@@ -69,13 +69,14 @@ impl Feed {
             from: (self.stream, 0),
             until,
             wait_ms,
+            has_digests: false,
         }
         .encode()
     }
 
     fn confirm(&self, client: &mut Client, until: u64) -> Result<u64, CallError> {
         let reply = client.call(&self.stored(until, 60_000), TIMEOUT)?;
-        Ok(Stored::decode(reply.bytes()).unwrap().next)
+        Ok(Stored::decode(reply.bytes()).unwrap().0.next)
     }
 
     fn read(&self, client: &mut Client) -> Vec<Vec<u8>> {
@@ -147,10 +148,10 @@ fn a_held_confirmation_is_answered_when_its_wait_is_over_or_the_archive_closes()
         .request(&feed.stored(1, u32::MAX), Instant::now() + TIMEOUT)
         .unwrap();
     let reply = client.call(&feed.stored(1, 20), TIMEOUT).unwrap();
-    assert_eq!(Stored::decode(reply.bytes()).unwrap().next, 0);
+    assert_eq!(Stored::decode(reply.bytes()).unwrap().0.next, 0);
     archive.close().unwrap();
     while client.poll(1, |_, reply| {
-        assert_eq!(Stored::decode(reply.unwrap().bytes()).unwrap().next, 0)
+        assert_eq!(Stored::decode(reply.unwrap().bytes()).unwrap().0.next, 0)
     }) == 0
     {
         assert!(client.wait(TIMEOUT));
@@ -212,6 +213,7 @@ fn any_bytes_get_an_answer_and_do_no_harm() {
                 from: (feed.stream, a),
                 until: b,
                 wait_ms: 0,
+                has_digests: b % 2 == 0,
             },
         }
         .encode();

@@ -136,3 +136,24 @@ fn recordings_of_every_version_are_listed_and_other_files_are_refused() {
             .says(fix);
     }
 }
+
+#[test]
+fn a_missing_first_or_last_segment_is_an_error_unless_retention_took_it() {
+    for flags in ["", "--keep-size 1MiB"] {
+        let host = Host::shm();
+        fill(&host, flags);
+        let listed = list(&host, "kept", 0);
+        let segments = listed["segments"].as_array().unwrap();
+        assert_eq!(segments[0]["file"] == "000000000001.mcap", flags.is_empty());
+        for segment in [&segments[0], segments.last().unwrap()] {
+            let name = format!("kept/{}", segment["file"].as_str().unwrap());
+            let (path, away) = (host.path().join(&name), host.path().join("away"));
+            std::fs::rename(&path, &away).unwrap();
+            assert_eq!(
+                list(&host, "kept", 3)["errors"],
+                json!([format!("{name}: missing")])
+            );
+            std::fs::rename(away, path).unwrap();
+        }
+    }
+}

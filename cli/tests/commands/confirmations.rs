@@ -73,6 +73,25 @@ fn a_gap_at_the_archive_is_an_error_and_the_rest_is_still_confirmed() {
 }
 
 #[test]
+fn a_mirror_is_confirmed_only_where_the_archive_has_its_bytes() {
+    let (host, lines) = (Host::shm(), numbered_lines(10_000, 20));
+    let (line, a) = (
+        "pub @mirror=day&grace=0 t --archive shm://a",
+        archive(&host, "a", ""),
+    );
+    host.run(line, &lines).exits(0);
+    // After a restart it has only its disk to compare with.
+    a.stop(Signal::TERM);
+    let _a = archive(&host, "a", "");
+    let last = lines.lines().last().unwrap();
+    (host.run(line, lines.replace(last, "other")).exits(1))
+        .says("shm://a: this archive has another message under")
+        .says(":9999,");
+    host.run(line, &lines).exits(0);
+    assert_stored(&host, "a", &lines);
+}
+
+#[test]
 fn a_replay_waits_for_a_late_archive_and_its_own_gaps_are_no_error() {
     let host = Host::shm();
     write_recording(&host, "a5 b0 a6 a7+2 b! a9 a. c0+3 c3 c.");

@@ -200,6 +200,34 @@ fn no_one_archive_decides_where_a_stream_starts() {
 }
 
 #[test]
+fn an_archive_of_another_address_is_warned_of_unless_its_streams_come_live() {
+    let host = &Host::shm();
+    let archive = start_archive(host);
+    publish(host, "t", "1\n");
+    sub(host, "--from start").exits(0).never_says("warning");
+    let elsewhere = "sub shm://elsewhere t --archive shm://history --from start --until-end";
+    host.run(elsewhere, "")
+        .says("stores shm://test")
+        .says("another feed");
+
+    let _bridge = host.start("bridge @ shm://elsewhere");
+    let mut publisher = host.start("pub @ t --wait-for 2");
+    publisher.feed("2\n");
+    host.run(
+        "sub shm://none t --archive shm://history --from start --count 2",
+        "",
+    )
+    .exits(0);
+    let behind = host.start(elsewhere);
+    behind.await_output("1\n2\n").await_notice("connected");
+    archive.stop(Signal::TERM);
+    publisher.feed("3\n");
+    behind.await_output("1\n2\n3\n");
+    publisher.finish().exits(0);
+    behind.finish().exits(0).never_says("another feed");
+}
+
+#[test]
 fn a_run_that_was_missed_comes_before_the_next() {
     let host = &Host::tcp();
     let _archive = start_archive(host);

@@ -1,6 +1,6 @@
 //! Which archives answer, and the rounds in which all are asked for their catalogues.
 
-use super::wire::Version;
+use super::wire::{Source, Version};
 use crate::time::{MILLISECOND, Nanos};
 
 /// Others do not wait for an archive whose answer takes longer.
@@ -24,6 +24,7 @@ pub(super) struct Archive {
     /// The one request in flight, and its time.
     pub asked: Option<(Asked, Nanos)>,
     pub version: Version,
+    pub source: Source,
     /// The last round whose catalogue it has given whole.
     pub round: u64,
     /// Whether it has given only a part of its catalogue.

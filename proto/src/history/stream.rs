@@ -39,6 +39,8 @@ pub(super) struct Stream {
     /// No live item is read before `next` has reached this.
     pub until: u64,
     pub live: Live,
+    /// Whether the live subscription has had any of it, even after history had ended it.
+    pub is_heard: bool,
     /// The first number that the live subscription brought.
     pub opened_at: u64,
     /// By archive.
@@ -76,6 +78,7 @@ impl Stream {
             floor: next,
             until: next,
             live: Live::No,
+            is_heard: false,
             opened_at: next,
             copies: vec![None; archives],
             round: 0,

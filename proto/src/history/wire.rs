@@ -12,7 +12,7 @@ use crate::wire::topic::{NAME_LEN_MAX, PATTERNS_MAX, check_pattern};
 /// The service under which an archive answers.
 pub const SERVICE: &str = "verbus.history";
 
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 
 /// An archive adds no more to a reply of [`Record`]s once it has this many bytes.
 pub const REPLY_LEN: usize = 256 << 10;
@@ -76,11 +76,13 @@ pub enum Request<'a> {
     },
     /// For [`Stored`], about the messages from `from` on. The archive syncs, and holds its reply
     /// until every number before `until` is on disk or it has a gap to report, or for `wait_ms`.
+    /// With `has_digests`, the [`digest`] of each message that it confirms follows.
     #[allow(missing_docs, reason = "described above")]
     Stored {
         from: Position,
         until: u64,
         wait_ms: u32,
+        has_digests: bool,
     },
 }
 
@@ -118,9 +120,10 @@ impl<'a> Request<'a> {
                 from,
                 until,
                 wait_ms,
+                has_digests,
             } => {
                 let numbers = [from.0, from.1, *until, u64::from(*wait_ms)];
-                (4, 0, numbers, &[][..], &[][..])
+                (4, u8::from(*has_digests), numbers, &[][..], &[][..])
             }
         };
         let head = RawRequest {
@@ -179,6 +182,7 @@ impl<'a> Request<'a> {
                 from: (a, b),
                 until: c,
                 wait_ms: d.try_into().map_err(|_| MALFORMED)?,
+                has_digests: head.point != 0,
             },
             _ => return Err(MALFORMED),
         })
@@ -226,6 +230,24 @@ pub struct StreamInfo {
     pub state: State,
 }
 
+/// What an archive subscribes to.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Source {
+    /// Without its options. It is empty until the archive has subscribed.
+    pub address: String,
+    /// A bit for each place of that list which is known never to have brought it a stream.
+    pub silent: u64,
+}
+
+impl Source {
+    /// Its index for a place, which is written as an address of its own.
+    pub fn index_of(&self, place: &str) -> Option<usize> {
+        let (scheme, list) = self.address.split_once("://")?;
+        let place = place.strip_prefix(scheme)?.strip_prefix("://")?;
+        list.split(',').take(64).position(|it| it == place)
+    }
+}
+
 /// The reply to [`Request::Streams`].
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Catalogue {
@@ -235,12 +257,16 @@ pub struct Catalogue {
     pub has_more: bool,
     /// Up to [`LISTED_MAX`], in the order of their latest changes.
     pub streams: Vec<StreamInfo>,
+    /// Where they come from.
+    pub source: Source,
 }
 
 impl Catalogue {
     /// Its bytes.
     pub fn encode(&self) -> Vec<u8> {
-        let head = [self.version.run, self.version.change, self.has_more.into()];
+        let (Version { run, change }, Source { address, silent }) = (self.version, &self.source);
+        let count = self.streams.len() as u64;
+        let head = [run, change, self.has_more.into(), *silent, count];
         let rows = (self.streams.iter()).flat_map(|it| {
             [
                 it.stream,
@@ -251,13 +277,19 @@ impl Catalogue {
                 it.state as u64,
             ]
         });
-        Vec::from_iter(head.into_iter().chain(rows).flat_map(u64::to_le_bytes))
+        let words = head.into_iter().chain(rows).flat_map(u64::to_le_bytes);
+        Vec::from_iter(words.chain(address.bytes()))
     }
 
     /// Checks an archive's bytes.
     pub fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
-        let (head, rows) = <[U64; 3]>::read_from_prefix(bytes).map_err(|_| MALFORMED)?;
-        let rows = <[[U64; 6]]>::ref_from_bytes(rows).map_err(|_| MALFORMED)?;
+        let (head, rest) = <[U64; 5]>::read_from_prefix(bytes).map_err(|_| MALFORMED)?;
+        let [run, change, has_more, silent, count] = head.map(U64::get);
+        let count = Some(count as usize).filter(|count| *count <= LISTED_MAX);
+        let (rows, address) =
+            <[[U64; 6]]>::ref_from_prefix_with_elems(rest, count.ok_or(MALFORMED)?)
+                .map_err(|_| MALFORMED)?;
+        let address = str::from_utf8(address).map_err(|_| MALFORMED)?.into();
         let streams = rows.iter().map(|row| {
             let [stream, scope, order, at, next, state] = row.map(U64::get);
             let states = [State::Open, State::Interrupted, State::Ended];
@@ -271,12 +303,11 @@ impl Catalogue {
                 state,
             })
         });
-        let [run, change, has_more] = head.map(U64::get);
-        let streams = Option::from_iter(streams).filter(|_| rows.len() <= LISTED_MAX);
         Ok(Self {
             version: Version { run, change },
             has_more: has_more != 0,
-            streams: streams.ok_or(MALFORMED)?,
+            streams: Option::from_iter(streams).ok_or(MALFORMED)?,
+            source: Source { address, silent },
         })
     }
 }
@@ -299,12 +330,21 @@ impl Stored {
         zerocopy::transmute!([self.id, self.next, self.gap_end].map(U64::new))
     }
 
-    /// Checks an archive's bytes.
-    pub fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
-        let words = <[U64; 3]>::read_from_bytes(bytes).map_err(|_| MALFORMED)?;
+    /// Checks an archive's bytes. Also returns the digests.
+    pub fn decode(bytes: &[u8]) -> Result<(Self, &[Digest]), Malformed> {
+        let (words, rest) = <[U64; 3]>::read_from_prefix(bytes).map_err(|_| MALFORMED)?;
+        let digests = <[Digest]>::ref_from_bytes(rest).map_err(|_| MALFORMED)?;
         let [id, next, gap_end] = words.map(U64::get);
-        Ok(Self { id, next, gap_end })
+        Ok((Self { id, next, gap_end }, digests))
     }
+}
+
+/// What a message's bytes are compared by.
+pub type Digest = [u8; 8];
+
+/// That of a message.
+pub fn digest(bytes: &[u8]) -> Digest {
+    crate::wire::sequence::digest(0, bytes).to_le_bytes()
 }
 
 /// A part of the reply to [`Request::Read`] or [`Request::Last`].

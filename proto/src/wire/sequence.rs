@@ -16,7 +16,8 @@ pub fn distance(from: u64, to: u64) -> u64 {
     }
 }
 
-pub(crate) fn earlier(a: u64, b: u64) -> u64 {
+/// The earlier of two message numbers.
+pub fn earlier(a: u64, b: u64) -> u64 {
     if is_before(a, b) { a } else { b }
 }
 

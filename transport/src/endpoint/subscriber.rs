@@ -212,6 +212,11 @@ impl Subscriber {
         on_either!(&mut self.receiver, _it => Some(&mut _it.merged.subscription), None)
     }
 
+    /// A bit for each place of its list that is known never to have brought a stream.
+    pub fn silent_places(&self) -> u64 {
+        on_either!(&self.receiver, it => it.merged.places.unheard(), it.silent_places())
+    }
+
     pub(super) fn has_conflict(&self) -> bool {
         on_either!(&self.receiver, _it => _it.merged.subscription.has_conflict(), false)
     }

@@ -27,8 +27,10 @@ impl Places {
         lock(&self.has_brought)[index] = true;
     }
 
-    /// Whether none is left to wait for.
-    pub fn are_all_heard(&self) -> bool {
-        self.are_mirrors || !lock(&self.has_brought).contains(&false)
+    /// A bit for each that is left to wait for.
+    pub fn unheard(&self) -> u64 {
+        let has_brought = lock(&self.has_brought);
+        let left = (0..has_brought.len()).filter(|it| !has_brought[*it] && !self.are_mirrors);
+        left.map(|index| 1 << index).sum()
     }
 }

@@ -91,7 +91,7 @@ impl<S: Source> Merged<S> {
     }
 
     pub fn is_done(&self) -> bool {
-        self.subscription.is_done() && self.settles_at.is_none() && self.places.are_all_heard()
+        self.subscription.is_done() && self.settles_at.is_none() && self.places.unheard() == 0
     }
 
     /// Returns whether polls must go on calling this.

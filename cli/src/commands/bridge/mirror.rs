@@ -46,7 +46,7 @@ impl Outbound for Mirrored {
     fn send(&mut self, session: &Session, topic: TopicId, bytes: &[u8]) -> Result<()> {
         let (position, name) = (position(self.next), &self.topics[topic.0 as usize]);
         let send = |relay: &mut Relay| relay.send(position, name, 0, bytes);
-        session.send_relayed(&mut self.relay, (position, bytes.len()), send)
+        session.send_relayed(&mut self.relay, (position, bytes), send)
     }
 
     fn send_gap(&mut self, session: &Session, count: u64) -> Result<()> {

@@ -146,7 +146,7 @@ impl Bridge<'_> {
             self.to.await_window(Some(&mut self.relay), self.len_max)?;
             let mut note = |item: Item<'_>| {
                 if let Item::Message(message) = &item {
-                    self.to.note_sent(message.position(), message.bytes().len());
+                    self.to.note_sent(message.position(), message.bytes());
                     self.len_max = self.len_max.max(message.bytes().len());
                 }
                 observe(&item);

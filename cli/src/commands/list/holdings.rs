@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io::{self, BufReader, ErrorKind, Read};
 use std::path::Path;
 
+use verbus_archive::kept_segments;
 use verbus_recording::sequential::{self, HEAD_LEN, MAGIC};
 use verbus_recording::{ChunkReader, Error, Index, Item, Items, Result, Span, Summary, folder};
 
@@ -50,14 +51,17 @@ impl Holdings {
             holdings.add_file(path, &File::open(path)?, true)?;
             return Ok(holdings);
         }
+        // An archive marks a segment as synced after making it, and as deleted before deleting it.
+        let newest = kept_segments(path).map_or(0, |it| *it.end());
         let files = folder::list(path)?;
+        let oldest = kept_segments(path).map(|it| *it.start());
         if files.is_empty() && !path.join(folder::ARCHIVE_LOCK).exists() {
             let cause = "it has no recordings; name an archive's or a recorder's folder, or a file";
             return Err(Error::Unsupported(cause.into()));
         }
-        let mut expected = None;
+        let mut expected = oldest;
         for (index, (number, file_path)) in files.iter().enumerate() {
-            if let Some(missing) = expected.replace(number + 1).filter(|it| it != number) {
+            if let Some(missing) = expected.replace(number + 1).filter(|it| it < number) {
                 holdings.report(&path.join(folder::name(missing)), "missing");
             }
             let added = match File::open(file_path) {
@@ -67,6 +71,9 @@ impl Holdings {
                 Ok(file) => holdings.add_file(file_path, &file, index + 1 == files.len()),
             };
             added.unwrap_or_else(|cause| holdings.report(file_path, cause));
+        }
+        if let Some(missing) = expected.max(oldest).filter(|it| *it <= newest) {
+            holdings.report(&path.join(folder::name(missing)), "missing");
         }
         Ok(holdings)
     }

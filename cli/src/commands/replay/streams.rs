@@ -96,7 +96,7 @@ impl Outbound for Streams {
             Some(sent_at) => relay.send_stamped(position, name, *schema, sent_at, bytes),
             None => relay.send(position, name, *schema, bytes),
         };
-        session.send_relayed(&mut self.relay, (position, bytes.len()), send)
+        session.send_relayed(&mut self.relay, (position, bytes), send)
     }
 
     fn send_gap(&mut self, session: &Session, count: u64) -> Result<()> {

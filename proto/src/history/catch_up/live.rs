@@ -49,7 +49,7 @@ impl CatchUp {
             (None, Some(first)) => self.meet(origin.stream, first, is_opening),
             (None, None) => return false,
         };
-        self.current = index;
+        (self.current, self.streams[index].is_heard) = (index, true);
         let stream = &self.streams[index];
         if stream.state == State::Ended {
             if matches!(*item, Delivery::Message { sequence, .. } if !is_before(sequence, stream.next))

@@ -4,6 +4,7 @@
 //! from it. Where they do not there is a *hole*, and the live subscription is left unread until an
 //! archive has filled that, or none can. Nothing is buffered but two replies.
 
+mod last_values;
 mod live;
 mod placing;
 mod replies;
@@ -19,7 +20,7 @@ use self::snapshot::Snapshot;
 use super::archives::{Archives, Asked};
 use super::queue::{Kind, Queue};
 use super::stream::{Live, Stream};
-use super::wire::{Point, State};
+use super::wire::{Point, Source, State};
 use crate::stream::decoder::Delivery;
 use crate::stream::{Origin, View};
 use crate::time::{MILLISECOND, Nanos};
@@ -343,9 +344,24 @@ impl CatchUp {
             && (self.has_any_finished && self.open == 0)
     }
 
-    /// How many streams it knows of.
-    pub fn stream_count(&self) -> usize {
-        self.streams.len()
+    /// The streams that the live subscription has not brought, but for those before a live start.
+    pub fn streams_from_history(&self) -> impl Iterator<Item = u64> {
+        let is_before_start = |it: &Stream| it.is_skipped && self.config.point == Point::End;
+        (self.streams.iter())
+            .filter(move |it| !it.is_heard && !is_before_start(it))
+            .map(|it| it.origin.stream)
+    }
+
+    /// What an archive subscribes to, once it has stored anything.
+    pub fn source(&self, archive: usize) -> Option<&Source> {
+        let archive = &self.archives.all[archive];
+        (archive.version.change > 0 && !archive.source.address.is_empty())
+            .then_some(&archive.source)
+    }
+
+    /// Whether an archive has any stream that comes live.
+    pub fn has_live_stream(&self, archive: usize) -> bool {
+        (self.streams.iter()).any(|it| it.is_heard && it.copies[archive].is_some())
     }
 
     /// Whether no stream stands interrupted.

@@ -44,7 +44,7 @@ impl CatchUp {
         let has_restarted = state.version.run != catalogue.version.run;
         let is_placing = state.round == 0 && self.config.point != Point::First;
         let is_late = !state.is_up() && self.has_started;
-        state.version = catalogue.version;
+        (state.version, state.source) = (catalogue.version, catalogue.source);
         let was_listing = std::mem::replace(&mut state.is_listing, true) || state.round == 0;
         if has_restarted {
             // It may have lost what it had not synced.

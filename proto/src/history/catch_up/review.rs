@@ -203,6 +203,7 @@ impl CatchUp {
         (self.is_connected, self.is_caught_up, self.held_until) = (false, false, None);
         for index in 0..self.streams.len() {
             let stream = &mut self.streams[index];
+            stream.is_heard = false;
             if std::mem::replace(&mut stream.live, Live::No) != Live::No {
                 stream.floor = stream.next;
                 // A relay's placeholder is in no archive, and would wait for ever.

@@ -2,8 +2,12 @@
 //!
 //! The pages are read while the archive goes on storing. So only what is older than its catalogue
 //! counts, and what is newer is then read as history, in order.
+//!
+//! The archive that is furthest is read first, and then each other that may have what is lacking.
 
 use super::CatchUp;
+use super::last_values::LastValues;
+use crate::history::archives::Asked;
 use crate::history::queue::{Entry, Kind};
 use crate::history::stream::Live;
 use crate::history::wire::State;
@@ -17,10 +21,11 @@ pub(super) struct Snapshot {
     /// The round whose catalogues it starts from.
     round: u64,
     pub page: u64,
-    /// The archive that has sent the pages so far, and the version of its catalogue.
-    source: Option<(usize, crate::history::wire::Version)>,
-    /// With their `order`.
-    entries: Vec<(u64, Entry)>,
+    /// The archive that sends the pages, and its run.
+    source: Option<(usize, u64)>,
+    /// Those that are done with.
+    earlier: Vec<usize>,
+    values: LastValues,
     /// How many replies hold them.
     replies: usize,
     /// Set, to when it began, if it is only for the topics of added patterns, and moves no stream on.
@@ -41,8 +46,13 @@ impl CatchUp {
     pub(super) fn snapshot_archive(&mut self) -> Option<usize> {
         let (snapshot, all) = (self.snapshot.as_ref()?, &self.archives.all);
         match snapshot.source {
-            Some((it, version)) if all[it].is_up() && all[it].version == version => {
-                return Some(it);
+            Some((it, run)) if all[it].is_up() && all[it].version.run == run => return Some(it),
+            Some((it, _)) if !snapshot.earlier.is_empty() => {
+                let mut snapshot = self.snapshot.take()?;
+                snapshot.values.forget(it);
+                self.outdate_pages();
+                self.leave_source(it, snapshot);
+                return self.snapshot_archive();
             }
             Some(_) => self.restart_snapshot(),
             None => {}
@@ -89,6 +99,16 @@ impl CatchUp {
                 for_added: snapshot.for_added,
                 ..Snapshot::after(snapshot.round)
             };
+            self.outdate_pages();
+        }
+    }
+
+    /// Keeps a late page from being taken for a first one.
+    fn outdate_pages(&mut self) {
+        for archive in &mut self.archives.all {
+            if let Some((asked @ Asked::Last, _)) = &mut archive.asked {
+                *asked = Asked::Outdated;
+            }
         }
     }
 
@@ -107,11 +127,16 @@ impl CatchUp {
     }
 
     pub(super) fn take_page(&mut self, archive: usize, bytes: &[u8]) -> Result<(), Malformed> {
-        let source = (archive, self.archives.all[archive].version);
+        let source = (archive, self.archives.all[archive].version.run);
         let is_ours = |it: &mut Snapshot| *it.source.get_or_insert(source) == source;
         let Some(mut snapshot) = self.snapshot.take_if(is_ours) else {
             return Ok(());
         };
+        if snapshot.page == 0 {
+            let info =
+                |it: &super::Stream| Some(it.copy(archive).filter(|_| !it.is_unplaced)?.info);
+            (snapshot.values).begin(archive, self.streams.iter().map(info).collect());
+        }
         let replies = self.queue.replies();
         let more = self.read_records(bytes, |this, entry, order| {
             let stream = &mut this.streams[entry.stream];
@@ -125,9 +150,9 @@ impl CatchUp {
                     kind => matches!(kind, Kind::Gap(_)),
                 };
                 let is_passed = is_before(entry.sequence, stream.next);
-                snapshot
-                    .entries
-                    .extend((is_wanted && is_passed).then_some((order, entry)));
+                if is_wanted && is_passed {
+                    snapshot.values.push(order, entry);
+                }
                 return Ok(true);
             }
             let end = (entry.sequence).wrapping_add(match entry.kind {
@@ -136,29 +161,64 @@ impl CatchUp {
                 Kind::Gap(count) => count,
                 _ => 1,
             });
-            match stream.copy(archive).map(|it| it.info.next) {
+            match snapshot.values.furthest(entry.stream).map(|it| it.next) {
                 Some(head) if is_before(head, end) => stream.until = later(stream.until, end),
-                Some(_) if is_before(stream.next, end) => snapshot.entries.push((order, entry)),
+                Some(_) if is_before(stream.next, end) => snapshot.values.push(order, entry),
                 _ => {}
             }
             Ok(true)
         });
         snapshot.replies += self.queue.replies() - replies;
         match more {
-            Ok(0) => self.queue_snapshot(archive, snapshot),
+            Ok(0) => self.leave_source(archive, snapshot),
             Ok(page) if page > snapshot.page => self.snapshot = Some(Snapshot { page, ..snapshot }),
             _ => {
+                let is_first = snapshot.earlier.is_empty();
                 self.snapshot = Some(snapshot);
-                self.restart_snapshot();
+                if is_first {
+                    self.restart_snapshot();
+                }
                 return Err(more.err().unwrap_or(Malformed("pages out of order")));
             }
         }
         Ok(())
     }
 
-    fn queue_snapshot(&mut self, archive: usize, mut snapshot: Snapshot) {
-        snapshot.entries.sort_unstable_by_key(|(order, _)| *order);
-        let entries = snapshot.entries.into_iter().map(|(_, entry)| entry);
+    /// Goes on to an archive that may have what is lacking, or else queues the values.
+    fn leave_source(&mut self, archive: usize, mut snapshot: Snapshot) {
+        snapshot.earlier.push(archive);
+        let (values, is_for_added) = (&snapshot.values, snapshot.for_added.is_some());
+        let starts_earlier = |archive: usize| {
+            self.streams.iter().enumerate().any(|(index, stream)| {
+                let Some(copy) = stream.copy(archive).filter(|_| !stream.is_unplaced) else {
+                    return false;
+                };
+                let first = values.first(index).unwrap_or(copy.info.next);
+                is_before(copy.info.at, first) && (is_for_added || is_before(stream.next, first))
+            })
+        };
+        let next = self.archives.all.iter().enumerate().find(|(index, it)| {
+            (it.is_up() && it.round > 0 && !snapshot.earlier.contains(index))
+                && (values.has_gap() || starts_earlier(*index))
+        });
+        match next {
+            Some((index, it)) => {
+                (snapshot.source, snapshot.page) = (Some((index, it.version.run)), 0);
+                self.snapshot = Some(snapshot);
+            }
+            None => self.queue_snapshot(snapshot),
+        }
+    }
+
+    fn queue_snapshot(&mut self, mut snapshot: Snapshot) {
+        let is_news = |it: &Entry| match it.kind {
+            Kind::Gap(count) if snapshot.for_added.is_none() => is_before(
+                self.streams[it.stream].next,
+                it.sequence.wrapping_add(count),
+            ),
+            _ => true,
+        };
+        let entries = snapshot.values.take().into_iter().filter(is_news);
         // A gap makes only older values doubtful.
         let is_first = !self.has_started || snapshot.for_added.is_some();
         let is_harmless = |it: &Entry| is_first && matches!(it.kind, Kind::Gap(_));
@@ -170,7 +230,7 @@ impl CatchUp {
         }
         for index in 0..self.streams.len() {
             let stream = &self.streams[index];
-            if let Some(info) = stream.copy(archive).map(|it| it.info) {
+            if let Some(info) = snapshot.values.furthest(index) {
                 if stream.state == State::Interrupted && is_before(stream.next, info.next) {
                     self.set_state(index, State::Open);
                 }

@@ -40,8 +40,8 @@ fn seeds() -> Vec<Vec<u8>> {
         };
         Catalogue {
             version,
-            has_more: false,
             streams: vec![info(7), info(8)],
+            ..Catalogue::default()
         }
         .encode()
     };

@@ -153,6 +153,7 @@ impl Archive {
             },
             has_more,
             streams: changed.into_iter().map(info).collect(),
+            ..Catalogue::default()
         }
     }
 }

@@ -1,5 +1,6 @@
 //! A subscriber's client of one archive.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -52,6 +53,8 @@ pub(super) struct ArchiveClient {
     has_answered: bool,
     last_warning: Option<Error>,
     failed_at: Instant,
+    /// Whether what it stores has been compared with the live address.
+    pub is_checked: Cell<bool>,
 }
 
 impl ArchiveClient {
@@ -64,7 +67,12 @@ impl ArchiveClient {
             has_answered: false,
             last_warning: None,
             failed_at: Instant::now(),
+            is_checked: Cell::new(false),
         })
+    }
+
+    pub fn address(&self) -> String {
+        self.node.address().to_string()
     }
 
     /// Returns whether the request was taken.

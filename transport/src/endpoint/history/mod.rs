@@ -11,6 +11,7 @@ use std::time::{Duration, Instant, SystemTime};
 use verbus_proto::history::wire::Point;
 use verbus_proto::history::{CatchUp, Config, Warning};
 use verbus_proto::stream::Consumer;
+use verbus_proto::time::since_1970;
 use verbus_proto::wire::topic::Filter;
 
 use self::archive::{ArchiveClient, archive_addresses};
@@ -32,6 +33,9 @@ const NO_RELAY: u128 = u128::MAX;
 
 /// The pause before another try at a live subscriber that could not be made.
 const RETRY_AFTER: Duration = Duration::from_secs(1);
+
+/// How long an archive's streams are given to come live, before it may be of another feed.
+const CHECK_AFTER: Duration = Duration::from_secs(2);
 
 /// A subscriber's archives, and where it starts.
 #[derive(Debug, Clone)]
@@ -120,6 +124,8 @@ pub(crate) struct HistorySubscriber {
     last_failure: Option<Error>,
     /// Until then, a publisher that the new live subscriber has yet to reach may have more streams.
     settles_at: Option<Instant>,
+    /// When the live subscriber was made.
+    live_since: Instant,
     clock: Occasionally,
     has_waited: Cell<bool>,
     born: Instant,
@@ -148,6 +154,7 @@ impl HistorySubscriber {
             retry_at: None,
             last_failure: None,
             settles_at: None,
+            live_since: Instant::now(),
             clock: Occasionally::default(),
             has_waited: Cell::new(false),
             born: Instant::now(),
@@ -174,7 +181,8 @@ impl HistorySubscriber {
             let _ = live.change(&pattern, true);
         }
         live.tell_openings(Consumer::Relay(NO_RELAY));
-        self.settles_at = Some(after(Instant::now(), self.address.options.grace));
+        self.live_since = Instant::now();
+        self.settles_at = Some(after(self.live_since, self.address.options.grace));
         self.live = Some(live);
     }
 
@@ -239,6 +247,10 @@ impl HistorySubscriber {
             let cause = describe(StreamId(stream), warning).at(&self.address);
             self.listed.node.report(Event::Warning(cause));
         }
+        if self.live.is_some() && self.catch_up.reads_live() && now - self.live_since >= CHECK_AFTER
+        {
+            self.check_sources();
+        }
         self.retry_at.take_if(|time| *time <= now);
         if !self.catch_up.is_connected() {
             self.live = None;
@@ -278,12 +290,67 @@ impl HistorySubscriber {
     }
 
     pub fn is_done(&self) -> bool {
-        // A place on a list whose publisher has gone is heard of only through history.
-        let has_all = || self.catch_up.stream_count() >= self.address.members().count();
         let is_quiet = |it: &Subscriber| {
-            it.is_done() || self.settles_at.is_none() && !it.is_ready() && has_all()
+            it.is_done() || self.settles_at.is_none() && !it.is_ready() && self.has_all_places(it)
         };
-        self.catch_up.is_done() && self.live.as_ref().is_some_and(is_quiet)
+        let is_done = self.catch_up.is_done() && self.live.as_ref().is_some_and(is_quiet);
+        if is_done {
+            self.check_sources();
+        }
+        is_done
+    }
+
+    /// A place whose publisher has gone is heard of only through history, which does not say where
+    /// a stream came from. So each needs some stream, and an archive that does not deny it.
+    fn has_all_places(&self, live: &Subscriber) -> bool {
+        let (silent, mut count) = (live.silent_places(), 0);
+        let places = self.address.members().enumerate();
+        for (_, place) in places.filter(|(index, _)| silent >> index & 1 != 0) {
+            let place = place.to_string();
+            let says_silent = |archive| {
+                let source = self.catch_up.source(archive)?;
+                Some(source.silent >> source.index_of(&place)? & 1 != 0)
+            };
+            if (0..self.archives.len()).filter_map(says_silent).min() == Some(true) {
+                return false;
+            }
+            count += 1;
+        }
+        self.catch_up.streams_from_history().take(count).count() == count
+    }
+
+    /// None is known to be silent if any stream came from elsewhere.
+    pub fn silent_places(&self) -> u64 {
+        let silent = self.live.as_ref().map_or(0, Subscriber::silent_places);
+        match silent != 0 && self.catch_up.streams_from_history().next().is_none() {
+            true => silent,
+            false => 0,
+        }
+    }
+
+    /// Warns once of each archive that shares neither a place nor a stream with the live address.
+    fn check_sources(&self) {
+        for (index, archive) in self.archives.iter().enumerate() {
+            let Some(source) = self.catch_up.source(index) else {
+                continue;
+            };
+            let is_shared = |it: Address| source.index_of(&it.to_string()).is_some();
+            if archive.is_checked.replace(true)
+                || self.address.members().any(is_shared)
+                || self.catch_up.has_live_stream(index)
+            {
+                continue;
+            }
+            let message = format!(
+                "the archive at {} stores {}, and none of its streams has come live here; unless \
+                 that is a relay's other side or another name for this address, its history is of \
+                 another feed, so give this address's own archives",
+                archive.address(),
+                source.address.escape_debug(),
+            );
+            let cause = Error::new(ErrorKind::Invalid, message).at(&self.address);
+            self.listed.node.report(Event::Warning(cause));
+        }
     }
 
     pub fn is_complete(&self) -> bool {
@@ -325,13 +392,6 @@ impl Ready for HistorySubscriber {
     fn park(&self) -> bool {
         self.handles().all(Ready::park)
     }
-}
-
-fn since_1970(time: SystemTime) -> u64 {
-    nanos(
-        time.duration_since(SystemTime::UNIX_EPOCH)
-            .unwrap_or_default(),
-    )
 }
 
 fn describe(stream: StreamId, warning: Warning) -> Error {
