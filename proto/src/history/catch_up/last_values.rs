@@ -158,6 +158,12 @@ impl LastValues {
     fn common_gaps(&self, values: &[Value]) -> Vec<Value> {
         // By stream, the numbers that some archive has had, or that are already in a gap.
         let (mut settled, mut gaps) = (HashMap::<_, Vec<_>>::default(), Vec::new());
+        // A page may have messages that came after its archive's catalogue.
+        let newer = Vec::from_iter(values.iter().filter(|it| {
+            let info = self.parts[it.part].info(it.entry.stream);
+            matches!(it.entry.kind, Kind::Message(_))
+                && info.is_none_or(|info| !is_before(it.entry.sequence, info.next))
+        }));
         for value in values {
             let Entry {
                 stream,
@@ -167,7 +173,18 @@ impl LastValues {
             else {
                 continue;
             };
-            let held = || self.parts.iter().flat_map(|it| it.held(stream)).collect();
+            let held = || {
+                let newer = newer
+                    .iter()
+                    .map(|it| it.entry)
+                    .filter(|it| it.stream == stream);
+                let newer = newer.map(|it| it.sequence..it.sequence.wrapping_add(1));
+                self.parts
+                    .iter()
+                    .flat_map(|it| it.held(stream))
+                    .chain(newer)
+                    .collect()
+            };
             let settled = settled.entry(stream).or_insert_with(held);
             let gap = sequence..sequence.wrapping_add(count);
             for left in settled.iter().fold(vec![gap.clone()], without) {

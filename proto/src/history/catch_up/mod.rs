@@ -429,7 +429,11 @@ impl CatchUp {
             _ if self.config.conflates => self.has_told_start.then_some(Point::First)?,
             Point::First => Point::First,
             Point::Position(_) => {
-                (is_placed || self.archives.done > 1 && self.can_start()).then_some(Point::First)?
+                // A stream that was met after the first round must not undo what has been handed over.
+                let is_later = |it: &usize| !is_unplaced(it) || self.streams[*it].round > 1;
+                let is_past = self.archives.done > 1
+                    || self.archives.done == 1 && self.waiting.iter().all(is_later);
+                (is_placed || is_past && self.can_start()).then_some(Point::First)?
             }
             // An archive that has yet to answer may have older streams.
             _ if is_placed && rounds().all(|round| round > 0) => Point::First,
