@@ -76,7 +76,7 @@ impl<T> Connection<T> {
         let (mut connection, window) = (Self::idle(now, id, ours, theirs), ours.window as usize);
         let len = window.max(4) * (connection.frame_len_max + HEADER_LEN);
         let bytes = vec![0; len.next_power_of_two()].into();
-        connection.attach(WindowMemory::new(bytes, window));
+        connection.attach(WindowMemory::new(bytes, 1));
         connection
     }
 }
@@ -146,9 +146,9 @@ impl<T, B: PacketBytes> Connection<T, B> {
             }
     }
 
-    /// Gives it memory, of which it has none, for a window as large as ours.
+    /// Gives it memory, of which it has none.
     pub fn attach(&mut self, mut memory: WindowMemory<T, B>) {
-        assert!(!self.has_memory() && memory.slots.len() as u64 >= self.receive_window.window());
+        assert!(!self.has_memory());
         self.swap_memory(&mut memory);
     }
 

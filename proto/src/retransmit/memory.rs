@@ -16,16 +16,16 @@ pub struct WindowMemory<T, B> {
 }
 
 impl<T, B: PacketBytes> WindowMemory<T, B> {
-    /// For windows of up to `window` frames. `bytes` is the retransmit buffer: a power of two that
-    /// holds a few packets at least.
+    /// `bytes` is the retransmit buffer: a power of two that holds a few packets at least. The rest
+    /// has room for `window` frames, also a power of two, and grows if a window needs more.
     pub fn new(bytes: B, window: usize) -> Self {
-        assert!(bytes.len().is_power_of_two());
+        assert!(bytes.len().is_power_of_two() && window.is_power_of_two());
         Self {
             bytes,
             entries: VecDeque::with_capacity(window),
             retransmits: VecDeque::with_capacity(window),
             slots: (0..window).map(|_| None).collect(),
-            gaps: VecDeque::with_capacity(GAPS_MAX),
+            gaps: VecDeque::with_capacity(GAPS_MAX.min(window)),
         }
     }
 

@@ -57,7 +57,7 @@ pub struct Gap {
 /// A window of packets, each stored as a `T`.
 #[derive(Debug)]
 pub struct ReceiveWindow<T> {
-    /// At least `window` of them, or none while it has no memory.
+    /// A ring for the packets from `next` on: a power of two, or none while it has no memory.
     slots: Box<[Option<T>]>,
     window: u64,
     /// How many of them may be used for now.
@@ -228,6 +228,9 @@ impl<T> ReceiveWindow<T> {
         if number >= self.limit() {
             return;
         }
+        if number >= self.next + self.slots.len() as u64 && !self.lengthen_for(number) {
+            return;
+        }
         let Some(slot) = self.slots.get_mut(self.index(number)) else {
             return;
         };
@@ -240,6 +243,19 @@ impl<T> ReceiveWindow<T> {
             self.held += 1;
             self.tracked += u64::from(self.tracked == number);
         }
+    }
+
+    /// Returns false if it has no memory to lengthen.
+    #[cold]
+    fn lengthen_for(&mut self, number: u64) -> bool {
+        if self.has_memory() {
+            let len = (number + 1 - self.next).next_power_of_two();
+            let mut old = std::mem::replace(&mut self.slots, (0..len).map(|_| None).collect());
+            for held in self.next..self.next + old.len() as u64 {
+                self.slots[self.index(held)] = old[held as usize & (old.len() - 1)].take();
+            }
+        }
+        self.has_memory()
     }
 
     #[inline]
@@ -423,11 +439,11 @@ impl<T> ReceiveWindow<T> {
 
     #[inline]
     fn has(&self, number: u64) -> bool {
-        matches!(self.slots.get(self.index(number)), Some(Some(_)))
+        number < self.next + self.slots.len() as u64 && self.slots[self.index(number)].is_some()
     }
 
     #[inline]
     fn index(&self, number: u64) -> usize {
-        (number & (self.window - 1)) as usize
+        number as usize & self.slots.len().wrapping_sub(1)
     }
 }

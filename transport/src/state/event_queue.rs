@@ -26,6 +26,8 @@ impl EventQueue {
             events.pop_front();
             *dropped += 1;
         }
+        // Many nodes only ever hear of their one peer.
+        events.reserve_exact(usize::from(events.is_empty()));
         events.push_back(event);
         self.has_events.store(true, SeqCst);
     }

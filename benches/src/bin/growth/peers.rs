@@ -139,8 +139,12 @@ impl Peers {
     }
 
     /// Leaves the peers idle, and returns the KiB that the listener and this process then hold.
-    fn weigh(&self) -> Result<[f64; 2]> {
-        self.orders.wait(SETTLING);
+    fn weigh(&mut self) -> Result<[f64; 2]> {
+        let start = Instant::now();
+        while let Some(left) = SETTLING.checked_sub(start.elapsed()) {
+            self.orders.wait(left);
+            self.orders.poll(1, |_, _| {});
+        }
         let processes = [self.listener.0.id(), std::process::id()];
         let [listener, dialler] = processes.map(memory_mib);
         Ok([listener? * 1024.0, dialler? * 1024.0])
@@ -149,7 +153,7 @@ impl Peers {
     /// The median and the mean round trip in µs, while the first `count` clients ask in turn.
     fn time(&mut self, count: usize) -> Result<[f64; 2]> {
         let (start, mut times) = (Instant::now(), Vec::new());
-        while start.elapsed() < TIMING || times.len() < 20 * FEW {
+        while start.elapsed() < TIMING || times.len() < (20 * FEW).max(5 * count) {
             for client in &mut self.clients[..count] {
                 let asked = Instant::now();
                 client.request(&PAYLOAD, asked + TIMEOUT)?;

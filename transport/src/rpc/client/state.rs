@@ -137,7 +137,7 @@ impl Client {
             next_check: NEVER,
             opening_ends: NEVER,
             looked: Cell::new(0),
-            connections: Slab::new(),
+            connections: Slab::with_capacity(1),
             servers: address.members().map(dial).collect::<Result<_, _>>()?,
             pinned: HashMap::default(),
             poll_turn: 0,

@@ -102,7 +102,7 @@ impl Network {
         }
         let key = self.dials.insert(Dial {
             node: Arc::clone(node),
-            accepted: VecDeque::new(),
+            accepted: VecDeque::with_capacity(usize::from(matches!(purpose, DialPurpose::Call(_)))),
             links: Vec::new(),
             failure: None,
             failure_is_new: false,

@@ -80,7 +80,8 @@ impl Network {
         intake.arrivals.push(info, key);
         intake.has_news = true;
         intake.node.notifier.mark();
-        intake.unparked.reserve(connections);
+        intake.sessions_max = connections.min(intake.sessions_max + 1);
+        intake.unparked.reserve(intake.sessions_max);
         intake.places.reached(place, &info);
         match is_unicast {
             true => self.open_reader(key, false),

@@ -36,6 +36,8 @@ pub struct Intake {
     pub has_news: bool,
     /// Parked connections that have since had input.
     pub unparked: Vec<usize>,
+    /// It has no more sessions than this.
+    pub sessions_max: usize,
     born: Instant,
     /// One for each place of the address, unless it listens.
     dials: Vec<usize>,
@@ -104,6 +106,7 @@ impl Network {
             places: Arc::clone(&merged.places),
             receives: Arc::clone(&merged.receives),
             unparked: Vec::new(),
+            sessions_max: 0,
             born: Instant::now(),
             dials: Vec::new(),
             listener: None,

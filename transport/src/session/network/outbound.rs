@@ -250,7 +250,7 @@ impl OutboundStream {
         let is_it = |each: &SubscriberCursor| each.connection == connection;
         let index = self.subscriptions.iter().position(is_it)?;
         let (SubscriberCursor { id, cursor, .. }, key) =
-            (self.subscriptions.remove(index), connection as u64);
+            (self.subscriptions.swap_remove(index), connection as u64);
         if let Some(next) = self.publication.progress_of(key) {
             let confirmed = self.saved.save(id, cursor, next);
             self.publication.hear(key, confirmed);

@@ -35,6 +35,9 @@ const CALLS_PER_TURN: u32 = 32;
 /// Sweeps of many readers are this far apart for each, so they take a small, fixed share of the time.
 const SWEEP_PAUSE: Duration = Duration::from_micros(4);
 
+/// The same for runs of the timers, which look at every connection and dial.
+const TIMERS_PAUSE: Duration = Duration::from_micros(1);
+
 /// What a listen, a dial or a connection is for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Owner {
@@ -92,6 +95,7 @@ pub struct Network {
     /// No timer of ours is due before this.
     pub next_timer: Option<Instant>,
     next_sweep: Instant,
+    timers_rest_until: Instant,
     events: Vec<LinkEvent>,
     pub fabrics: Vec<FabricSlot>,
     pub request_ids: HashMap<LinkRequestId, Owner>,
@@ -126,6 +130,7 @@ impl Network {
             pool,
             next_timer: None,
             next_sweep: Instant::now(),
+            timers_rest_until: Instant::now(),
             events: Vec::with_capacity(LINK_EVENTS_MAX),
             fabrics: Vec::new(),
             request_ids: HashMap::new(),
@@ -330,16 +335,22 @@ impl Network {
     #[cold]
     fn run_timers(&mut self) -> (Instant, Option<Instant>) {
         let now = Instant::now();
-        if self.next_timer.is_some_and(|due| due <= now) {
-            self.next_timer = None;
+        if self.timers_due().is_some_and(|due| due <= now) {
+            let count = self.connections.capacity() + self.dials.capacity();
+            (self.next_timer, self.timers_rest_until) = (None, now + TIMERS_PAUSE * count as u32);
             self.expire_connections(now);
             self.redial(now);
             self.sample_streams(now);
             self.trim_spares(now);
             self.advance(1);
         }
+        let due = self.timers_due();
         let fabrics = self.fabrics.iter_mut().map(|slot| slot.fabric.tick(now));
-        (now, fabrics.fold(self.next_timer, earlier))
+        (now, fabrics.fold(due, earlier))
+    }
+
+    fn timers_due(&self) -> Option<Instant> {
+        self.next_timer.map(|due| due.max(self.timers_rest_until))
     }
 
     /// Looks after the readers, and returns when to do that again.

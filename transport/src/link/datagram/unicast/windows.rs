@@ -23,7 +23,7 @@ const HOLDERS_UNSHARED: usize = 16;
 /// How many holders a link asks before the pool grows.
 const HOLDERS_ASKED: usize = 4;
 /// What an idle thread keeps, so that a link each way starts again without a system call.
-const SPARE_MAX: usize = 2;
+const KEPT: usize = 2;
 
 /// A retransmit buffer's bytes. Only the pages that packets have been in are resident.
 #[derive(Debug, Default)]
@@ -63,18 +63,21 @@ impl<P: Unicast> UnicastFabric<P> {
     pub(super) const WINDOW_MAX: usize = if P::IS_ON_SOCKETS { 512 } else { 64 };
     pub(super) const WINDOW_LEN_MAX: usize = if P::IS_ON_SOCKETS { 1 << 20 } else { 256 << 10 };
 
-    fn new_memory() -> Result<Memory, OutOfMemory> {
+    fn new_memory(&self) -> Result<Memory, OutOfMemory> {
         const { assert!(Self::WINDOW_LEN_MAX >= 4 * MTU_MAX) };
         let len = Self::WINDOW_LEN_MAX;
         let pages = MmapMut::map_anon(len).map_err(|_| OutOfMemory(len))?;
-        Ok(Memory::new(Pages(Some(pages)), Self::WINDOW_MAX))
+        // The heap may keep what thousands of links give back, so theirs starts small.
+        let is_unshared = self.windows.holders.len() < HOLDERS_UNSHARED;
+        let window = if is_unshared { Self::WINDOW_MAX } else { 4 };
+        Ok(Memory::new(Pages(Some(pages)), window))
     }
 
     /// Gives memory to a link that has none. If there is none to be had, the link ends.
     #[cold]
     pub(super) fn lend_windows(&mut self, id: LinkId) {
         let reused = self.windows.spare.pop().or_else(|| self.take_from_holder());
-        match reused.map_or_else(Self::new_memory, Ok) {
+        match reused.map_or_else(|| self.new_memory(), Ok) {
             Ok(memory) => {
                 self.link(id).connection.attach(memory);
                 self.windows.holders.push_back((id, 0));
@@ -140,7 +143,8 @@ impl<P: Unicast> UnicastFabric<P> {
 
 impl WindowPool {
     fn keep(&mut self, memory: Option<Memory>) {
-        let Some(mut memory) = memory.filter(|_| self.spare.len() < SPARE_MAX) else {
+        let is_needed = self.spare.len() + self.holders.len() < KEPT;
+        let Some(mut memory) = memory.filter(|_| is_needed) else {
             return;
         };
         if let (Pages(Some(pages)), false) = (memory.bytes(), self.is_prefaulted) {
