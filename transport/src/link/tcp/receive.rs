@@ -2,9 +2,10 @@
 
 use std::io;
 use std::mem::MaybeUninit;
+use std::net::TcpStream;
 use std::os::fd::AsRawFd;
 
-use libc::iovec;
+use libc::{SO_RCVLOWAT, SOL_SOCKET, c_int, iovec};
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use verbus_mempool::user::Span;
@@ -35,6 +36,10 @@ const SHORT_FRAME_LEN: usize = 4 << 10;
 /// How much of an unwanted body one read takes.
 const DISCARD_LEN: usize = 16 << 10;
 
+/// The kernel announces a body once this much of it has come, or all the rest. Waking for each
+/// segment costs the sender's CPU a quarter of its time on loopback.
+const LOW_WATER_MAX: usize = 1 << 20;
+
 #[derive(Default)]
 pub(super) struct Incoming {
     /// Frames that the application has not released.
@@ -59,6 +64,8 @@ pub(super) struct Incoming {
     /// needs none, since its answers carry them.
     peeks: bool,
     has_answered: bool,
+    /// The socket's `SO_RCVLOWAT`, or 0 for the default.
+    low_water: usize,
 }
 
 struct Body {
@@ -127,6 +134,19 @@ impl Incoming {
         };
         if let Some(early) = self.early.take_if(is_used_up) {
             buffers.give(early.buffer);
+        }
+    }
+
+    /// Has the kernel announce input only from `len` bytes on, or at once if that is 0.
+    fn announce_at(&mut self, stream: &TcpStream, len: usize) {
+        if len != self.low_water {
+            let (fd, value, size) = (stream.as_raw_fd(), len as c_int, size_of::<c_int>() as _);
+            // SAFETY: the kernel reads one int.
+            unsafe {
+                libc::setsockopt(fd, SOL_SOCKET, SO_RCVLOWAT, (&raw const value).cast(), size)
+            };
+            // Before Linux 4.18, what came since the last read would not be announced now.
+            self.is_readable |= len < std::mem::replace(&mut self.low_water, len);
         }
     }
 
@@ -279,6 +299,7 @@ impl TcpLink {
             let status = unsafe { libc::readv(self.stream.as_raw_fd(), pieces.as_ptr(), 2) };
             body.received += incoming.note_read(byte_count(status), wanted + unwanted)?;
         }
+        incoming.announce_at(&self.stream, (body.len - body.received).min(LOW_WATER_MAX));
         incoming.body = (body.received < body.len).then_some(body);
         (incoming.has_work, incoming.follows_body) = (incoming.early.is_some(), true);
         incoming.peeks = false;
