@@ -15,6 +15,12 @@ TIMEOUT = 30
 COUNT = 100_000
 
 
+@pytest.fixture(params=["shm://memory", "tcp://127.0.0.1:0"])
+def node(request):
+    with verbus.Node(f"{request.param}?grace=0") as node:
+        yield node
+
+
 @pytest.fixture
 def service(node):
     server, client = node.server("work"), node.client("work")
@@ -67,7 +73,7 @@ def test_a_loan_outlasts_its_views(source, feed, view_of):
 
 def test_a_view_keeps_its_memory_after_its_node_and_thread_have_ended():
     def lend():
-        with pytest.raises(KeyError), verbus.Node("shm://ended") as node:
+        with pytest.raises(KeyError), verbus.Node("shm://ended?grace=0") as node:
             views.append(np.frombuffer(node.publisher("a").loan(4096).data, "u1"))
             raise KeyError
 
@@ -150,7 +156,7 @@ def test_other_threads_run_while_a_large_message_is_copied():
             turns.append(None)
 
     turns, stop, interval = [], threading.Event(), sys.getswitchinterval()
-    with verbus.Node("shm://gil") as node:
+    with verbus.Node("shm://gil?grace=0") as node:
         source, feed = node.publisher("a"), node.subscriber("a")
         source.wait_for_subscribers(1, TIMEOUT)
         data, counter = bytes(8 << 20), threading.Thread(target=count)
@@ -238,7 +244,7 @@ def test_a_wait_set_returns_the_ready_handles(node, source, feed):
     assert waits.remove(servers[77]) and waits.wait(0) == []
 
 
-@pytest.mark.parametrize("address", ["shm://memory", "tcp://127.0.0.1:0"])
+@pytest.mark.parametrize("address", ["shm://memory?grace=0", "tcp://127.0.0.1:0?grace=0"])
 def test_asyncio_has_the_same(address):
     async def serve(server, waits, exposed):
         assert await waits.wait() == [server]
