@@ -50,7 +50,8 @@ impl Arena {
         let bodies = self.in_use.iter().map(|body| body.offset..body.end);
         let taken = bodies.chain(reserved.map(|it| it.0.clone()));
         let is_free = |start: &usize| {
-            let end = start + len;
+            // With room for `Claim::align`.
+            let end = start + len + LINE as usize;
             end <= self.len && taken.clone().all(|it| it.end <= *start || end <= it.start)
         };
         let ends = taken

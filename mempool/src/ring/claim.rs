@@ -1,6 +1,7 @@
 //! The space for a record's body, and filling it.
 
 use super::idle_pages::ClaimGuard;
+use super::layout::LINE;
 use super::memory::Bytes;
 
 /// Room for one record. Dropping it sends nothing.
@@ -45,6 +46,18 @@ impl Claim {
         // SAFETY: as the caller promises.
         let pieces = unsafe { self.body() }.chunks_mut(PIECE);
         (pieces.zip(bytes.chunks(PIECE))).for_each(|(to, from)| to.copy_from_slice(from));
+    }
+
+    /// Moves an unwritten body in the arena so that its byte at `start` has the place in a cache line
+    /// that `source` has, as far as words allow. `memcpy` is half as fast if they differ by one word.
+    ///
+    /// # Safety
+    /// The claim comes straight from [`Writer::claim`](super::Writer::claim).
+    pub unsafe fn align(&mut self, start: usize, source: usize) {
+        if let Some((offset, _)) = &mut self.in_arena {
+            let shift = source.wrapping_sub(start) % LINE as usize / 8 * 8;
+            (*offset, self.body) = (*offset + shift, self.body.shifted(shift));
+        }
     }
 
     /// Shortens the body to at most `len` bytes.

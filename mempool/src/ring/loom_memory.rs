@@ -188,6 +188,10 @@ impl Bytes {
         self.first
     }
 
+    pub(super) fn shifted(self, len: usize) -> Self {
+        self.part(len, 0)
+    }
+
     pub(super) fn part(self, _: usize, _: usize) -> Self {
         unreachable!("a model has no arena")
     }

@@ -483,6 +483,11 @@ impl Bytes {
         self.0.addr()
     }
 
+    /// As many bytes, `len` further on. The caller knows that they are mapped.
+    pub(super) fn shifted(self, len: usize) -> Self {
+        Self(self.0.wrapping_add(len), self.1)
+    }
+
     /// `len` of its bytes from `offset`.
     #[inline]
     pub(super) fn part(self, offset: usize, len: usize) -> Self {

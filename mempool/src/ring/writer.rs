@@ -258,7 +258,7 @@ impl Writer {
         }
         let offset = self.arena.find(len)?;
         let body = self.memory.in_arena(offset, len)?;
-        let guard = self.idle_pages.note_claim(offset + len);
+        let guard = self.idle_pages.note_claim(offset + len + LINE as usize);
         if self.load.is_bursting()
             && !self.copies_bodies
             && self.arena_cleared_at.replace(self.position) != Some(self.position)

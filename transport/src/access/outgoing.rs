@@ -129,7 +129,15 @@ impl Outgoing {
             let Some(room) = (capacity - len).checked_sub(Op::LEN).filter(|it| *it > 0) else {
                 break;
             };
-            let data_len = body.left().min(room);
+            // Parts end on cache lines, since `memcpy` is slower from an odd word.
+            let data_len = if body.left() > room {
+                room & !63
+            } else {
+                body.left()
+            };
+            if data_len == 0 && body.left() > 0 {
+                break;
+            }
             let end = len + Op::LEN + data_len.next_multiple_of(8);
             let (head, data) = message[len..end].split_at_mut(Op::LEN);
             head.copy_from_slice(&body.op().encode(data_len as u32));

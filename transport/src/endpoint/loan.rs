@@ -140,8 +140,7 @@ impl Stream {
             return Ok(());
         }
         let mut loan = self.loan(topic, len)?;
-        loan.bytes_mut()[..header.len()].copy_from_slice(header);
-        loan.fill_end(body.bytes());
+        loan.fill(header, body.bytes());
         loan.send();
         count_copy(&self.listed.row, body.len());
         Ok(())
@@ -200,16 +199,17 @@ impl Loan<'_> {
         }
     }
 
-    /// Copies `bytes` to the end of the message, which must then be sent.
-    fn fill_end(&mut self, bytes: &[u8]) {
+    /// Fills a new loan, which must then be sent.
+    fn fill(&mut self, header: &[u8], body: &[u8]) {
         if let Space::Sender(space) | Space::Stamped(space) = &mut self.space
-            && let (StreamSender::Shm(sender), Some(claim)) = (&mut *space.0, &space.1)
+            && let (StreamSender::Shm(sender), Some(claim)) = (&mut *space.0, &mut space.1)
         {
             // SAFETY: the loan has had the sender to itself since the claim.
-            return unsafe { sender.fill_end(claim, self.topic, bytes) };
+            return unsafe { sender.fill_end(claim, self.topic, header, body) };
         }
-        let start = self.len - bytes.len();
-        self.bytes_mut()[start..].copy_from_slice(bytes);
+        let (first, rest) = self.bytes_mut().split_at_mut(header.len());
+        first.copy_from_slice(header);
+        rest.copy_from_slice(body);
     }
 
     /// Sends it.

@@ -86,11 +86,14 @@ impl ShmSender {
         let is_in_place = reserved.is_some();
         let claim = reserved.or_else(|| self.writer.claim(start + body.len()));
         let is_sent = claim.is_some();
-        if let Some(claim) = claim {
+        if let Some(mut claim) = claim {
             // SAFETY: the claim is the writer's latest throughout.
             unsafe {
-                fill(claim.start(start), head, header);
-                if !is_in_place {
+                if is_in_place {
+                    fill(claim.start(start), head, header);
+                } else {
+                    claim.align(start, body.address() as usize);
+                    fill(claim.start(start), head, header);
                     self.writer.announce(&claim, kind, tag);
                     self.wake_if_asleep();
                     self.writer.fill_end(&claim, body.bytes());

@@ -306,16 +306,19 @@ impl ShmPublisher {
         self.wake_sleepers();
     }
 
-    /// Copies `bytes` to the end of a claim, so that subscribers can copy them out meanwhile.
+    /// Copies `header` and `body` to the end of a new claim. Subscribers can copy the body out meanwhile.
     ///
     /// # Safety
     /// As for [`ShmPublisher::commit`], which must follow.
-    pub unsafe fn fill_end(&mut self, claim: &Claim, topic: u32, bytes: &[u8]) {
+    pub unsafe fn fill_end(&mut self, claim: &mut Claim, topic: u32, header: &[u8], body: &[u8]) {
         // SAFETY: as the caller promises. Waking and admitting readers writes no record.
         unsafe {
+            let start = claim.body().len() - body.len();
+            claim.align(start, body.as_ptr().addr());
+            claim.start(start)[start - header.len()..].copy_from_slice(header);
             self.writer.announce(claim, Kind::MESSAGE, topic);
             self.wake_sleepers();
-            self.writer.fill_end(claim, bytes);
+            self.writer.fill_end(claim, body);
         }
     }
 

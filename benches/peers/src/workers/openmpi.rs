@@ -258,6 +258,7 @@ fn main() -> Result<()> {
             .env("OMPI_MCA_btl", format!("self,{btl}"))
             .envs(copies.then_some(("OMPI_MCA_smsc", "^cma")))
             .env("OMPI_MCA_btl_tcp_if_include", "lo")
+            .env("OMPI_MCA_osc", "rdma")
             .env("OMPI_MCA_pml", "ob1")
             .env("OMPI_MCA_mpi_yield_when_idle", "0")
             .stdin(Stdio::null())

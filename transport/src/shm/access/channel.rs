@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
 use verbus_mempool::ring::{Geometry, Memory, Read, Reader, Writer};
 use verbus_mempool::user::Span;
+use verbus_proto::access::Op;
 use verbus_proto::time::Nanos;
 use verbus_proto::wire::record::{self, Kind, Malformed, split_number};
 
@@ -22,9 +23,12 @@ use crate::state::receives::count_copy;
 use crate::stats::Row;
 use crate::util::log;
 
-/// The smallest ring, and so an arena of four messages, which stay in the cache.
-const RING_LEN: usize = 64 << 10;
-const MESSAGE_LEN_MAX: usize = 64 << 10;
+/// Its arena then holds four of the longest messages, which stay in the cache.
+const RING_LEN: usize = 128 << 10;
+const MESSAGE_LEN_MAX: usize = Op::LEN + (124 << 10);
+
+/// A message that wants this much is part of a long transfer, and gets the most.
+const LONG_MESSAGE_LEN: usize = 60 << 10;
 
 /// Room for a few operations, while data fills the arena.
 const SHORT_MESSAGE_LEN: usize = 256;
@@ -32,8 +36,11 @@ const SHORT_MESSAGE_LEN: usize = 256;
 /// More than the ring and the arena hold, so a round takes all that had come when it began.
 const READ_PER_ROUND: usize = 8 * RING_LEN;
 
-/// The device copies this much in a round, and then looks again whether the owner is polling.
+/// The device copies about this much in a round, and at most this much in a call.
 const COPIED_PER_ROUND: usize = 256 << 10;
+
+/// It looks whether the owner is polling after each sixteenth of a transfer, but after at least this.
+const COPIED_MIN: usize = 64 << 10;
 
 /// Below this, one system call is over before two ends would be under way.
 const PIPELINED_LEN_MIN: usize = 128 << 10;
@@ -192,7 +199,7 @@ impl RingChannel {
     }
 
     fn note_message(&mut self, len: usize) {
-        self.is_streaming |= len > MESSAGE_LEN_MAX / 2;
+        self.is_streaming |= len >= LONG_MESSAGE_LEN;
     }
 
     /// Asks the peer to wake our control thread for input, and for room if `needs_room`. Returns
@@ -210,14 +217,20 @@ impl RingChannel {
 
 impl Channel for RingChannel {
     fn send(&mut self, want: usize, pack: &mut dyn FnMut(&mut [u8]) -> usize) -> bool {
-        let claim = self.writer.claim(want.clamp(128, MESSAGE_LEN_MAX));
+        let claim = self.writer.claim(match want {
+            LONG_MESSAGE_LEN.. => MESSAGE_LEN_MAX,
+            _ => want.max(128),
+        });
         let short =
             || std::mem::take(&mut self.is_urgent).then(|| self.writer.claim(SHORT_MESSAGE_LEN))?;
         let Some(mut claim) = claim.or_else(short) else {
             return false;
         };
         // SAFETY: the claim is the writer's latest, here and below.
-        let len = pack(unsafe { claim.body() });
+        let len = pack(unsafe {
+            claim.align(Op::LEN, 0);
+            claim.body()
+        });
         claim.truncate(len);
         // SAFETY: as above.
         unsafe { self.writer.commit(claim, Kind::ACCESS, 0) };
@@ -262,7 +275,11 @@ impl Channel for RingChannel {
             self.is_unfinished = true;
             return Started::Busy;
         }
-        let len = local.len().min(COPIED_PER_ROUND);
+        let part = (local.len() / 16).next_multiple_of(COPIED_MIN);
+        let len = match local.len() < PIPELINED_LEN_MIN {
+            true => local.len(),
+            false => part.min(COPIED_PER_ROUND),
+        };
         Status::IsCopying.of(memory).store(1, SeqCst);
         let is_copied = Status::IsShut.of(memory).load(SeqCst) == 0
             && device.copy(direction, local, len, remote.address).is_ok();
