@@ -93,8 +93,8 @@ pub(super) struct RingChannel {
     allowance: usize,
     /// Whether operations wait that must not be held up by data.
     is_urgent: bool,
-    /// Whether this round has moved a part of a long transfer.
-    pub is_streaming: bool,
+    /// Whether the last message that this round read was full, so that another will follow.
+    pub expects_more: bool,
     /// Whether the device stopped in this round with more to copy.
     pub is_unfinished: bool,
     row: Row,
@@ -124,7 +124,7 @@ impl RingChannel {
             kept: Vec::new(),
             allowance: 0,
             is_urgent: false,
-            is_streaming: false,
+            expects_more: false,
             is_unfinished: false,
             row: row.clone(),
         })
@@ -169,7 +169,7 @@ impl RingChannel {
     /// Gives `machine` what has come, and has it start and send what it can. Returns whether
     /// anything happened.
     pub fn round(&mut self, machine: &mut Machine) -> Result<bool, Malformed> {
-        (self.is_streaming, self.is_unfinished) = (false, false);
+        (self.expects_more, self.is_unfinished) = (false, false);
         let has_input = self.has_input();
         if has_input && let Some(mut reader) = self.reader.take() {
             let outcome = self.read(&mut reader, machine);
@@ -189,17 +189,13 @@ impl RingChannel {
                 _ => return Err(Malformed("something other than a get or a put")),
             };
             machine.receive(message, self)?;
-            self.note_message(message.len());
+            self.expects_more = message.len() + 128 > MESSAGE_LEN_MAX;
             total += message.len().max(64);
             if reader.publish(0) {
                 self.wake_peer();
             }
         }
         Ok(())
-    }
-
-    fn note_message(&mut self, len: usize) {
-        self.is_streaming |= len >= LONG_MESSAGE_LEN;
     }
 
     /// Asks the peer to wake our control thread for input, and for room if `needs_room`. Returns
@@ -234,7 +230,6 @@ impl Channel for RingChannel {
         claim.truncate(len);
         // SAFETY: as above.
         unsafe { self.writer.commit(claim, Kind::ACCESS, 0) };
-        self.note_message(len);
         let memory = self.writer.memory();
         if memory.has_sleepers() && self.peer.is_some() && memory.take_sleepers().count() > 0 {
             self.wake_peer();

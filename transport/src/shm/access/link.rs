@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
 use verbus_mempool::ring::Memory;
-use verbus_proto::time::Nanos;
+use verbus_proto::time::{MILLISECOND, Nanos};
 
 use super::channel::{RingChannel, Status};
 use super::task::AccessTask;
@@ -26,8 +26,11 @@ use crate::util::lock;
 /// How long a poll, or a turn of the control thread, goes on with transfers.
 const TURN: Nanos = 200_000;
 
-/// Within that, how long it waits for the peer's next part of a long transfer.
+/// Within that, how long it waits for the next part of a long transfer, or for room for that.
 const PART_WAIT: Nanos = 20_000;
+
+/// After this long, a machine's queues shrink.
+const IDLE: Nanos = 1000 * MILLISECOND;
 
 pub(super) struct State {
     pub machine: Machine,
@@ -39,6 +42,8 @@ pub(super) struct State {
     pub is_ticking: bool,
     /// Whether anything has happened since it last ran.
     pub is_active: bool,
+    /// When anything last happened.
+    active_at: Nanos,
     /// Whether the peer has been asked to wake it.
     pub is_armed: bool,
     /// The machine's deadline, as the task knows it.
@@ -50,9 +55,9 @@ impl State {
         self.machine.check_open().is_err()
     }
 
-    /// Runs the machine until it has nothing to do, or `duration` has passed. `polled_at` is given
-    /// by the application's thread.
-    pub fn work(&mut self, duration: Nanos, polled_at: impl Fn(Nanos)) {
+    /// Runs the machine until it has nothing to do, or a turn has passed. `polled_at` hears the
+    /// time of each round.
+    pub fn work(&mut self, polled_at: impl Fn(Nanos)) {
         let Some(channel) = &mut self.channel else {
             return;
         };
@@ -64,20 +69,16 @@ impl State {
             };
             let now = steady::now();
             polled_at(now);
-            self.is_active |= has_worked;
-            if channel.is_streaming {
-                waits_until = now + PART_WAIT;
+            if has_worked {
+                let goes_on = channel.expects_more || self.machine.has_output();
+                waits_until = if goes_on { now + PART_WAIT } else { 0 };
+                (self.is_active, self.active_at) = (true, now);
             }
             let is_idle = !has_worked && (now >= waits_until || self.machine.has_completions());
-            if is_idle || now >= *ends_at.get_or_insert(now.saturating_add(duration)) {
+            if is_idle || now >= *ends_at.get_or_insert(now + TURN) {
                 return;
             }
         }
-    }
-
-    /// The control thread's turn.
-    pub fn work_a_turn(&mut self) {
-        self.work(TURN, |_| {});
     }
 
     /// See [`RingChannel::request_wake`].
@@ -140,6 +141,7 @@ impl AccessLink {
             socket: Some(socket.clone()),
             is_ticking: true,
             is_active: false,
+            active_at: 0,
             is_armed: false,
             deadline: None,
         };
@@ -203,7 +205,7 @@ impl AccessLink {
         if state.is_ticking && state.is_armed && !is_asleep {
             state.arm(false);
         }
-        state.work(TURN, note_poll);
+        state.work(note_poll);
         if is_asleep {
             self.leave(&mut state);
         } else if !state.is_ticking {
@@ -277,7 +279,7 @@ impl Driver for ShmDriver {
             Some(channel) => act(&mut state.machine, &mut **channel),
             None => act(&mut state.machine, &mut NoChannel),
         }
-        state.work(TURN, |_| {});
+        state.work(|_| {});
         self.0.is_asleep.store(false, Relaxed);
         self.0.leave(state);
     }
@@ -315,10 +317,15 @@ impl AccessGuard {
         joined.inspect_err(|cause| state.close(cause.clone()))
     }
 
+    /// Frees idle memory.
     pub fn give_back_pages(&self, now: Instant) {
-        let pages = |state: &State| Some(state.channel.as_ref()?.writer.idle_pages());
-        if let Some(pages) = self.0.state.try_lock().ok().and_then(|it| pages(&it)) {
+        if let Ok(mut state) = self.0.state.try_lock()
+            && let Some(pages) = state.channel.as_ref().map(|it| it.writer.idle_pages())
+        {
             pages.give_back(now, [SLOT].into_iter(), u64::MAX);
+            if steady::now() > state.active_at + IDLE {
+                state.machine.shrink();
+            }
         }
     }
 }
@@ -329,7 +336,7 @@ impl Drop for AccessGuard {
         let has_peer_left = state.socket.as_ref().is_some_and(LocalSocket::has_hung_up);
         if has_peer_left {
             // What it sent before it left still counts.
-            state.work_a_turn();
+            state.work(|_| {});
         }
         state.close(match has_peer_left {
             true => Gone::error(),

@@ -50,7 +50,7 @@ impl AccessTask {
             state.is_ticking = true;
             return Some(now + TICK);
         }
-        state.work_a_turn();
+        state.work(|_| {});
         let (has_worked, is_new) = (std::mem::take(&mut state.is_active), state.arm(true));
         (state.is_ticking, state.deadline) = (true, state.machine.deadline());
         if has_worked {
