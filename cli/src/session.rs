@@ -15,8 +15,6 @@ const DEFAULT_LINGER: Duration = Duration::from_secs(5);
 
 pub struct Session {
     pub node: Node,
-    /// As it was given.
-    address: String,
     /// `--timeout`, or `Duration::MAX`.
     pub timeout: Duration,
     pub is_lossless: bool,
@@ -45,7 +43,6 @@ impl Session {
             has_timed_out: Cell::new(false),
             reports_peers: true,
             unconfirmed: None,
-            address: address.into(),
             node,
         })
     }
@@ -53,7 +50,8 @@ impl Session {
     /// Says where the node listens. Call it once it has an endpoint in `role`.
     pub fn announce(&self, role: Role) {
         if role == Role::Server || self.is_fan_in == (role == Role::Subscriber) {
-            announce_listener(&self.node.address(), &self.address);
+            notice!("listening on {}", self.node.address());
+            advertise(&self.node);
         }
     }
 
@@ -115,15 +113,19 @@ fn limit_linger(address: &str, timeout: Option<Duration>) -> String {
     }
 }
 
-/// Says that the address `given` is listened on, at `place`. For a wildcard, also says what to dial.
-pub fn announce_listener(place: &str, given: &str) {
-    notice!("listening on {place}");
-    let node = Context::new().and_then(|it| it.node(&address::with_place(given, place)));
-    if let Ok(dialled) = node.and_then(|node| node.advertised_address())
-        && address::place(&dialled) != place
+/// For a node that listens on a wildcard, says what to dial.
+fn advertise(node: &Node) {
+    if let Ok(dialled) = node.advertised_address()
+        && address::place(&dialled) != node.address()
     {
         notice!("other hosts dial {dialled}");
     }
+}
+
+/// The same for another thread's node, which was `given` that address and listens at `place`.
+pub fn advertise_place(place: &str, given: &str) {
+    let node = Context::new().and_then(|it| it.node(&address::with_place(given, place)));
+    node.iter().for_each(advertise);
 }
 
 pub fn report(event: &Event) {

@@ -12,7 +12,7 @@ use verbus_proto::units::parse_duration;
 
 use crate::flags::positive_size;
 use crate::notice::{Progress, Tally, notice};
-use crate::session::{announce_listener, report};
+use crate::session::{advertise_place, report};
 use crate::status::{Done, Failure, Outcome};
 use crate::{address, stop};
 
@@ -71,7 +71,7 @@ pub fn run(args: Args) -> Outcome {
     let mut archive = Archive::new(&args.folder)
         .peers(args.peers)
         .compression(args.compress);
-    archive = args.serve.into_iter().fold(archive, Archive::serve);
+    archive = args.serve.iter().cloned().fold(archive, Archive::serve);
     archive = args
         .keep_size
         .into_iter()
@@ -105,10 +105,12 @@ pub fn run(args: Args) -> Outcome {
         Instant::now(),
     );
     if address::is_fan_in(&args.address) {
-        announce_listener(archive.address(), &args.address);
+        notice!("listening on {}", archive.address());
+        advertise_place(archive.address(), &args.address);
     }
     if let Some(served) = archive.served_address() {
         notice!("serving history on {served}");
+        advertise_place(served, args.serve.as_deref().unwrap_or_default());
     }
     let progress = Progress::new(None);
     let has_ended = loop {

@@ -11,7 +11,7 @@ use crate::cpus;
 use crate::flags::{Common, Wait};
 use crate::framing::Format;
 use crate::notice::{count, notice};
-use crate::session::{Session, announce_listener, report};
+use crate::session::{Session, advertise_place, report};
 use crate::status::{Done, Failure, Outcome, Result};
 
 const REQUESTS_PER_POLL: usize = 256;
@@ -133,7 +133,8 @@ fn serve_on_threads(args: &Args, address: &str, answered: &Arc<[Answered]>) -> R
         let counts = Arc::clone(&counts);
         move |request, reply| counts[lane].echo(request, reply)
     })?;
-    announce_listener(running.address(), &address);
+    notice!("listening on {}", running.address());
+    advertise_place(running.address(), &address);
     let (mut total, mut idle_since) = (0, Instant::now());
     let pause = idle.timeout.map_or(Duration::MAX, |_| IDLE_CHECK_INTERVAL);
     Ok(until_failure(|| {
