@@ -145,7 +145,7 @@ fn other_versions_and_files_that_could_fault_are_refused() {
     let refusal = |file: File| read_foreign(&file).unwrap_err().to_string();
     assert!(
         refusal(forged(16, [MAGIC, 9], SealFlags::SHRINK))
-            .contains("format 9 and this reader's have 2")
+            .contains("format 9 and this reader's have 3")
     );
     for file in [
         forged(len, ours, SealFlags::empty()),
