@@ -30,6 +30,7 @@ mod ends;
 mod exhaustion;
 mod failover;
 mod fan_in;
+mod idle_memory;
 mod lanes;
 mod lazy;
 mod limits;

@@ -3,8 +3,11 @@
 //! There is one log for a stream however many subscribers it has. Each has a
 //! [`Cursor`](crate::stream::cursor::Cursor) into it.
 
+use std::alloc::{Layout, handle_alloc_error};
 use std::collections::VecDeque;
 use std::sync::Arc;
+
+use memmap2::MmapMut;
 
 use crate::wire::bulk::HEAD_MAX;
 use crate::wire::record::{self, HEADER_LEN, Header, Kind, Record, footprint};
@@ -53,7 +56,7 @@ pub struct Large<B> {
 /// A ring of records that drops its oldest when new ones need the room.
 #[derive(Debug)]
 pub struct Log<B = Arc<[u8]>> {
-    ring: Box<[u8]>,
+    ring: MmapMut,
     head: Mark,
     /// Records that end by here need no wrap, no new mark and no reclaiming.
     limit: u64,
@@ -86,7 +89,9 @@ impl<B: Body> Log<B> {
         };
         let mut marks = VecDeque::with_capacity(4 * STEPS as usize);
         marks.push_back(head);
-        let ring = vec![0; capacity].into();
+        // Not from the heap, which would touch all of a recycled ring, and keep it when it is freed.
+        let no_memory = |_| handle_alloc_error(Layout::array::<u8>(capacity).expect("it fits"));
+        let ring = MmapMut::map_anon(capacity).unwrap_or_else(no_memory);
         Self {
             ring,
             head,

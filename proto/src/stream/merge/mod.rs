@@ -111,10 +111,12 @@ struct Stream {
 }
 
 impl Stream {
-    fn entry(streams: &mut BTreeMap<u64, Self>, id: u64) -> &mut Self {
-        streams.entry(id).or_insert_with(|| Self {
-            mirrors: is_mirrored(id).then(Box::default),
-            ..Self::default()
+    fn entry(streams: &mut BTreeMap<u64, Box<Self>>, id: u64) -> &mut Self {
+        streams.entry(id).or_insert_with(|| {
+            Box::new(Self {
+                mirrors: is_mirrored(id).then(Box::default),
+                ..Self::default()
+            })
         })
     }
 
@@ -220,7 +222,8 @@ pub(super) struct Merge {
     /// How many changes of patterns there have been.
     pub changes: u64,
     fingerprints: Fingerprints,
-    streams: BTreeMap<u64, Stream>,
+    /// Boxed, since even a map of one has room for eleven.
+    streams: BTreeMap<u64, Box<Stream>>,
     /// Those that no source brings, oldest first.
     idle: VecDeque<u64>,
     /// A digest of each topic that a filtered scope has been seen to have.
@@ -583,7 +586,7 @@ impl Merge {
     fn forget_oldest(&mut self) {
         let is_idle = |stream: &Stream| stream.tracks.is_empty() && !stream.is_open;
         if let Some(id) = self.idle.pop_front()
-            && self.streams.get(&id).is_some_and(is_idle)
+            && self.streams.get(&id).is_some_and(|it| is_idle(it))
         {
             self.streams.remove(&id);
         }
@@ -618,7 +621,7 @@ impl Merge {
     pub fn expire(&mut self, now: Nanos) {
         while let Some(&(_, id, finish)) = self.ends.front().filter(|(due, ..)| *due <= now) {
             self.ends.pop_front();
-            if self.streams.get(&id).is_some_and(Stream::is_over) {
+            if self.streams.get(&id).is_some_and(|it| it.is_over()) {
                 self.finish(id, finish);
             }
         }

@@ -152,6 +152,8 @@ impl<S: Source> Subscription<S> {
             read_ahead: 0,
         };
         state.report(&mut self.merge);
+        // Most have one source, and a process may have thousands of them.
+        (self.sources).reserve_exact(usize::from(self.sources.is_empty()));
         self.sources.push(state);
         self.await_confirmation(self.sources.len() - 1);
     }

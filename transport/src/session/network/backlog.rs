@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 use verbus_proto::memory;
 
 use super::Network;
-use super::spares::new_backlog;
 use crate::runtime::clock::earlier;
 
 /// A reader that has taken no frame for this long has paused.
@@ -18,7 +17,7 @@ const PAUSE: Duration = Duration::from_millis(5);
 /// Whole records, which come before everything in their connection's inbox.
 #[derive(Default)]
 pub struct Backlog {
-    /// One of the spares, from a pause until it has been read. It grows only for a get or a put.
+    /// One of the spares, from a pause until it has been read. If there is none, it starts small and grows.
     bytes: Vec<u8>,
     read: u32,
     /// When frames were first seen waiting, if none has been taken since.
@@ -125,11 +124,10 @@ impl Network {
     /// stay in the link's window.
     pub fn move_to_backlog(&mut self, key: usize) -> Option<usize> {
         let connection = &mut self.connections[key];
-        let (frame, ring) = (connection.inbox.front()?.bytes(), connection.limits.ring);
+        let frame = connection.inbox.front()?.bytes();
         let (bytes, len) = (&mut connection.backlog.bytes, frame.len());
         if bytes.capacity() == 0 {
-            let spare = self.spares.backlogs.take(|it| it.capacity() >= ring);
-            *bytes = spare.or_else(|| new_backlog(ring))?;
+            *bytes = self.spares.backlogs.take(|_| true).unwrap_or_default();
         }
         if len > bytes.capacity() - bytes.len() {
             memory::reserve(bytes, (bytes.len() + len).next_power_of_two()).ok()?;

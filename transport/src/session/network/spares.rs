@@ -77,7 +77,7 @@ pub struct Spares {
     trim_at: Option<Instant>,
 }
 
-pub fn new_backlog(capacity: usize) -> Option<Vec<u8>> {
+fn new_backlog(capacity: usize) -> Option<Vec<u8>> {
     let mut bytes = Vec::new();
     memory::reserve(&mut bytes, capacity).ok().map(|()| bytes)
 }
