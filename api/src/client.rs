@@ -267,7 +267,8 @@ impl Client {
 
     /// As [`Subscriber::cancel_receives`](crate::Subscriber::cancel_receives).
     pub fn cancel_receives(&mut self) -> usize {
-        self.inner.enter().receives.cancel()
+        let inner = self.inner.enter();
+        inner.reactor().cancel_receives(&inner.receives)
     }
 
     /// Waits, as `?wait=` says, until a poll has something to do or a refused request has room.

@@ -63,25 +63,13 @@ impl Subscriber {
     /// stays queued.
     #[inline(always)]
     pub fn poll_while(&mut self, limit: usize, mut handle: impl FnMut(Item<'_>) -> bool) -> usize {
-        if self.inner.receives().is_some() {
-            return self.poll_placing(limit, handle);
-        }
-        self.inner.enter().poll(
+        self.inner.enter().poll_placing(
             limit,
             #[inline(always)]
-            move |origin, delivery| Item::with(origin, delivery, &mut handle),
+            move |origin, delivery, placed| {
+                Item::with_placed(origin, delivery, placed, &mut handle)
+            },
         )
-    }
-
-    /// Takes `handle` by value, or it would have to live in memory on the other path too.
-    #[cold]
-    #[inline(never)]
-    fn poll_placing(&mut self, limit: usize, mut handle: impl FnMut(Item<'_>) -> bool) -> usize {
-        self.inner
-            .enter()
-            .poll_placing(limit, &mut |origin, delivery, placed| {
-                Item::with_placed(origin, delivery, placed.as_ref(), &mut handle)
-            })
     }
 
     /// Posts memory for a message, less a header of `header_len` bytes (up to 256).
@@ -95,12 +83,10 @@ impl Subscriber {
         self.inner.enter().receive_into(id, header_len, span.0)
     }
 
-    /// Drops the posted spans, and returns how many. One that a message has begun to fill stays,
-    /// and that message comes in it.
+    /// Drops the posted spans, and returns how many. One that a large message has begun to fill is
+    /// not counted, and is dropped once that has arrived or its sender is lost. That message comes whole.
     pub fn cancel_receives(&mut self) -> usize {
-        self.inner
-            .receives()
-            .map_or(0, |receives| receives.cancel())
+        self.inner.enter().cancel_receives()
     }
 
     /// As [`Subscriber::poll`], but it ends with `handle`'s first error. What follows that item

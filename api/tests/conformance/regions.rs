@@ -11,6 +11,10 @@ conformance! {
     unicast:
         requests_and_replies_go_between_regions_and_from_loans,
         two_ends_can_each_wait_for_their_send_before_they_poll;
+    [Shm Tcp UdpHost Rc]:
+        a_region_is_freed_though_its_message_waits_for_the_application,
+        cancelled_memory_is_freed_and_its_message_comes_whole;
+    [Tcp]: a_late_subscriber_gets_a_gap_for_just_the_messages_from_regions;
     [Tcp Rc]:
         a_large_message_is_never_copied,
         a_region_waits_for_a_subscriber_that_is_still_to_come;
@@ -222,6 +226,89 @@ fn a_region_waits_for_a_subscriber_that_is_still_to_come(fixture: &Fixture) {
     source.await_subscribers(1);
     assert!(ours.wait(TIMEOUT));
     assert_eq!(feed.heard.lens, [whole.len()]);
+}
+
+fn a_region_is_freed_though_its_message_waits_for_the_application(fixture: &Fixture) {
+    let whole = payload(0, fixture.scale(4 << 20, 200_000));
+    let ours = region(whole.clone());
+    // A subscriber that may be dropped, and never reads.
+    let mut source = fixture.source("ring=64KiB");
+    let _feed = fixture.feed("slow=drop&ring=64KiB");
+    source.await_subscribers(1);
+    for _ in 0..8 {
+        send_from(&mut source.publisher, &[], &ours.span(..).unwrap());
+        assert!(ours.wait(TIMEOUT));
+    }
+
+    // A request with no server yet, and replies behind others that the client has not read.
+    let fixture = fixture.another();
+    let mut caller = fixture.caller("ring=64KiB");
+    let first = (caller.client).request_from(&[], &ours.span(..).unwrap(), distant());
+    assert!(ours.wait(TIMEOUT));
+    let mut responder = fixture.responder("ring=64KiB");
+    caller.client.wait_for_server(TIMEOUT).unwrap();
+    let (request, reply) = responder.take();
+    assert!(request == whole);
+    let ids = [(); 6].map(|()| caller.request(b"", distant()));
+    let replies = ids.map(|_| responder.take().1);
+    replies
+        .into_iter()
+        .for_each(|reply| reply.send(&whole).unwrap());
+    reply.send_from(&[], &ours.span(..).unwrap()).unwrap();
+    let first = first.unwrap();
+    repeat_until("the region", || {
+        caller.step();
+        ours.is_free()
+    });
+    repeat_until("the last reply", || {
+        responder.server.poll(1, echo);
+        caller.step();
+        caller.ended.contains_key(&first)
+    });
+    assert!(caller.ended[&first].as_ref() == Ok(&whole));
+}
+
+fn cancelled_memory_is_freed_and_its_message_comes_whole(fixture: &Fixture) {
+    let ((mut source, mut feed), len) = (fixture.pair(""), 200_000);
+    let mut theirs = region(vec![0; len]);
+    for has_arrived in [true, false] {
+        (feed
+            .subscriber
+            .receive_into(0, 8, theirs.span_mut(..).unwrap()))
+        .unwrap();
+        source.send(1, len);
+        if has_arrived {
+            source.node.flush(TIMEOUT).unwrap();
+            feed.subscriber.wait(TIMEOUT);
+        }
+        feed.subscriber.cancel_receives();
+        assert!(theirs.wait(TIMEOUT));
+        feed.read_to(source.next);
+    }
+    assert_eq!(feed.heard.lens, [len; 2]);
+}
+
+fn a_late_subscriber_gets_a_gap_for_just_the_messages_from_regions(fixture: &Fixture) {
+    let mut source = fixture.source("grace=0s");
+    source.send(2, 32);
+    for _ in 0..2 {
+        let ours = region(payload(source.next, 100_000));
+        send_from(&mut source.publisher, &[], &ours.span(..).unwrap());
+        assert!(ours.wait(TIMEOUT));
+        source.next += 1;
+        source.send(1, 100_000);
+    }
+    let mut feed = fixture.feed("join=oldest");
+    feed.read_to(source.next);
+    use Seen::{Gap, Messages};
+    let expected = [
+        Messages(0..2),
+        Gap(2..3),
+        Messages(3..4),
+        Gap(4..5),
+        Messages(5..6),
+    ];
+    assert_eq!(feed.heard.seen(), expected);
 }
 
 fn misuse_of_a_region_is_refused_and_loses_nothing(fixture: &Fixture) {

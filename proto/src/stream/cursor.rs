@@ -245,6 +245,10 @@ impl<B: Body> Cursor<B> {
             let (record, _) = log.record_at(self.at.position);
             match self.interest_in(record, log, topics) {
                 Interest::Unwanted => self.pass_over(record),
+                _ if record.kind == Kind::DROPPED => {
+                    self.at = step(self.at, record);
+                    (self.needs_position, self.has_gap) = (true, true);
+                }
                 Interest::Unbound => {
                     extra = bind_footprint(&topics.all()[record.tag as usize]);
                     break;
@@ -328,6 +332,9 @@ impl<B: Body> Cursor<B> {
         if interest == Interest::Unwanted {
             self.pass_over(record);
             return true;
+        } else if record.kind == Kind::DROPPED {
+            // The next frame starts with the gap.
+            return false;
         }
         *len += self.write_skip(&mut frame[*len..]);
         if self.skipped > 0 {
@@ -438,6 +445,7 @@ impl<B: Body> Cursor<B> {
     fn interest_in(&mut self, record: Record<'_>, log: &Log<B>, topics: &Topics) -> Interest {
         let kind = match record.kind {
             Kind::LARGE => log.large_at(self.at.position).kind,
+            Kind::DROPPED => Kind::MESSAGE,
             kind => kind,
         };
         match (kind, self.interest.get(record.tag as usize)) {
@@ -502,7 +510,7 @@ fn past_large<B>(at: Mark, large: &Large<B>) -> Mark {
 /// The boundary after `record`, as it is stored in a stream's log.
 fn step(at: Mark, record: Record<'_>) -> Mark {
     let sequence = match record.kind {
-        Kind::MESSAGE | Kind::LARGE => at.sequence.wrapping_add(1),
+        Kind::MESSAGE | Kind::LARGE | Kind::DROPPED => at.sequence.wrapping_add(1),
         Kind::POSITION => {
             record::split_number(record.body)
                 .expect("the log wrote it")

@@ -211,6 +211,27 @@ impl<B: Body> Log<B> {
         true
     }
 
+    /// Drops just the large messages before position `passed` whose bodies `is_done`, and returns
+    /// whether there were any. A cursor that comes to one later reports a gap.
+    pub fn drop_large(&mut self, passed: u64, is_done: impl Fn(&B) -> bool) -> bool {
+        let before = self.large.len();
+        self.large.retain(|large| {
+            let is_dropped = large.position < passed && is_done(&large.body);
+            if is_dropped {
+                let offset = large.position as usize & (self.ring.len() - 1);
+                record::start(
+                    &mut self.ring[offset..],
+                    Kind::DROPPED,
+                    large.tag,
+                    large.head_len,
+                );
+                self.large_bytes -= large.body.as_ref().len();
+            }
+            !is_dropped
+        });
+        self.large.len() < before
+    }
+
     /// The retained bodies. One may be replaced by a copy.
     pub fn large_bodies(&mut self) -> impl Iterator<Item = &mut B> {
         self.large.iter_mut().map(|large| &mut large.body)

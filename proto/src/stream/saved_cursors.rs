@@ -59,6 +59,11 @@ impl<B: Body + 'static> SavedCursors<B> {
         confirmed
     }
 
+    /// Whether every subscriber that was lost has come back.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// Makes the cursor of subscriber `id`. `connected` is its previous one, if that link is not
     /// yet known to be lost.
     pub fn admit(

@@ -58,6 +58,8 @@ impl Kind {
     pub const BULK: Self = Self(22);
     /// A step of a get, a put or an exposure. It is alone in its frame.
     pub const ACCESS: Self = Self(23);
+    /// In a log, stands for a large message that it no longer has.
+    pub const DROPPED: Self = Self(24);
 }
 
 /// A record's first word.

@@ -127,6 +127,7 @@ impl Stream {
         SendError::check_len(len, options.max_message)?;
         if len > INLINE_LEN_MAX
             && let StreamSender::Net(sender) = &mut *self.sender()?
+            && sender.may_borrow()
         {
             let (mut head, start) = ([0; HEAD_MAX], STAMP_LEN * usize::from(options.stamp));
             if options.stamp {

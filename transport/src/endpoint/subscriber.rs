@@ -56,6 +56,14 @@ macro_rules! on_either {
     };
 }
 
+#[inline(always)]
+fn unplaced(
+    mut deliver: impl FnMut(&Origin, Delivery<'_>, Option<&Placed>) -> bool,
+) -> impl FnMut(&Origin, Delivery<'_>) -> bool {
+    #[inline(always)]
+    move |origin, delivery| deliver(origin, delivery, None)
+}
+
 impl Subscriber {
     pub(crate) fn new(receiver: StreamReceiver, reactor: &Rc<Reactor>) -> Self {
         let mut this = Self {
@@ -152,20 +160,51 @@ impl Subscriber {
         self.receives.as_deref()
     }
 
+    /// Drops the memory that is posted, and returns how many spans.
+    pub fn cancel_receives(&self) -> usize {
+        (self.receives.as_ref()).map_or(0, |it| self.reactor.cancel_receives(it))
+    }
+
     /// As [`Subscriber::poll`], and puts messages in the posted memory.
+    #[inline(always)]
     pub fn poll_placing(
         &mut self,
         limit: usize,
-        deliver: &mut dyn FnMut(&Origin, Delivery<'_>, Option<Placed>) -> bool,
+        deliver: impl FnMut(&Origin, Delivery<'_>, Option<&Placed>) -> bool,
     ) -> usize {
-        let receives = self.receives.clone().unwrap_or_default();
-        let row = on_either!(&self.receiver, it => &it.merged.listed.row, &it.listed.row).clone();
+        // By value, as in `poll`.
+        #[cold]
+        #[inline(never)]
+        fn poll_slowly(
+            this: &mut Subscriber,
+            limit: usize,
+            mut deliver: impl FnMut(&Origin, Delivery<'_>, Option<&Placed>) -> bool,
+        ) -> usize {
+            this.poll_and_place(limit, &mut deliver)
+        }
+        match (&mut self.receiver, &self.receives) {
+            (StreamReceiver::Shm(it), None) => it.poll(limit, &mut unplaced(deliver)),
+            (StreamReceiver::Net(it), None) => it.poll(limit, &mut unplaced(deliver)),
+            _ => poll_slowly(self, limit, deliver),
+        }
+    }
+
+    fn poll_and_place(
+        &mut self,
+        limit: usize,
+        deliver: &mut dyn FnMut(&Origin, Delivery<'_>, Option<&Placed>) -> bool,
+    ) -> usize {
+        let row = on_either!(&self.receiver, it => &it.merged.listed.row, &it.listed.row);
+        let posted = self.receives.clone().map(|it| (it, row.clone()));
         self.poll(limit, |origin, mut delivery| {
+            let Some((receives, row)) = &posted else {
+                return deliver(origin, delivery, None);
+            };
             let mut placed = None;
             if let Delivery::Message { bytes, .. } = &mut delivery {
-                (*bytes, placed) = receives.place(bytes, &row);
+                (*bytes, placed) = receives.place(bytes, row);
             }
-            deliver(origin, delivery, placed) && receives.goes_on_after(placed)
+            deliver(origin, delivery, placed.as_ref()) && receives.goes_on_after(placed)
         })
     }
 

@@ -86,8 +86,15 @@ impl<'a> Payload<'a> {
         self.bytes.len() + self.body.map_or(0, Span::len)
     }
 
+    /// Copies all but a buffer of the pool. What is kept moves only in calls on its client or server,
+    /// and the application may be waiting for its region instead.
     pub(crate) fn keep(&self) -> Result<KeptPayload, OutOfMemory> {
-        let (bytes, body) = (memory::copy(self.bytes)?, self.body.cloned());
+        let body = self.body.filter(|it| it.memory().is_pooled()).cloned();
+        let copied = (self.body.filter(|_| body.is_none())).map_or(&[][..], Span::bytes);
+        let mut bytes = Vec::new();
+        memory::reserve(&mut bytes, self.bytes.len() + copied.len())?;
+        bytes.extend_from_slice(self.bytes);
+        bytes.extend_from_slice(copied);
         Ok(KeptPayload { bytes, body })
     }
 }

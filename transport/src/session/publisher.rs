@@ -139,6 +139,11 @@ impl NetPublisher {
         Ok(true)
     }
 
+    /// Whether [`NetPublisher::send_from`] may be used.
+    pub fn may_borrow(&self) -> bool {
+        self.reactor.network().streams[self.key].may_borrow()
+    }
+
     /// Sends a large message of `head` and then `body` as it lies, or returns false for want of room.
     pub fn send_from(&mut self, topic: u32, head: &[u8], body: &Span) -> bool {
         let network = &mut *self.reactor.network();

@@ -239,10 +239,19 @@ impl Reassembly {
         if long.filled < long.len {
             return Ok(Assembled::Incomplete);
         }
-        count_copy(
-            &self.reactor.network().connections[self.connection].row,
-            long.len,
-        );
+        let network = self.reactor.network();
+        let connection = &network.connections[self.connection];
+        count_copy(&connection.row, long.len);
+        if let Some(landing @ Landing::Posted(_)) = &mut long.landing {
+            let prefix = head_len(long.kind) * usize::from(long.kind != Kind::MESSAGE);
+            let terms = (
+                connection.receives.as_ref(),
+                &network.pool,
+                connection.limits.pool,
+            );
+            landing.vacate(terms, &long.head, prefix, long.len);
+        }
+        drop(network);
         Ok(self.finish())
     }
 

@@ -104,6 +104,11 @@ impl Receives {
         cancelled.len()
     }
 
+    /// Whether a receive that was claimed has been cancelled since.
+    pub(crate) fn is_cancelled(&self, receive: &Receive) -> bool {
+        receive.number < lock(&self.queue).first_valid
+    }
+
     /// Whether any has ever been posted.
     #[inline(always)]
     pub fn is_used(&self) -> bool {

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use verbus_proto::memory;
 use verbus_proto::time::{MILLISECOND, NEVER, Nanos};
 use verbus_proto::wire::record::{Kind, split_number};
 use verbus_proto::wire::sequence::digest;
@@ -13,7 +12,7 @@ use super::connection::LaneConnection;
 use super::state::{RequestState, Unsent};
 use crate::config::{Address, Scheme};
 use crate::error::{CallError, Error, ErrorKind, Result};
-use crate::rpc::pipe::{KeptPayload, Pipe, PipeSender};
+use crate::rpc::pipe::{Payload, Pipe, PipeSender};
 use crate::runtime::steady;
 use crate::session::NetClient;
 use crate::session::reactor::Reactor;
@@ -231,17 +230,17 @@ impl Client {
             if let (Kind::REQUEST, Ok((id, _))) = (record.kind, split_number(record.body))
                 && let Some(request) = self.pending.get_mut(id)
                 && request.state == RequestState::Sent(key)
-                && let Ok(bytes) = memory::copy(&record.body[head_len(Kind::REQUEST)..])
+                && let header = &record.body[head_len(Kind::REQUEST)..]
+                && let Ok(payload) = body
+                    .map_or(header.into(), |it| Payload::of(header, it))
+                    .keep()
             {
                 request.state = RequestState::Unsent;
                 taken.push(Unsent {
                     id,
                     choice: request.choice,
                     schema: record.tag,
-                    payload: KeptPayload {
-                        bytes,
-                        body: body.cloned(),
-                    },
+                    payload,
                     bytes_so_far: 0,
                 });
             }

@@ -246,6 +246,7 @@ impl ReplyPath {
                 payload,
             });
             self.keep(overflow, reply?);
+            crate::state::receives::count_copy(&self.row, payload.len());
         }
         Ok(true)
     }

@@ -6,9 +6,10 @@
 //! the pool.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use verbus_mempool::large::{Lease, NOBODY};
+use verbus_mempool::large::{LargePool, Lease, NOBODY};
 use verbus_mempool::user::Span;
 use verbus_proto::wire::bulk::{HEAD_MAX, Offer};
 use verbus_proto::wire::record::{self, Kind, Malformed};
@@ -26,7 +27,7 @@ use crate::state::receives::{Receive, Receives};
 const BEHIND_WAIT: Duration = Duration::from_millis(5);
 
 /// The same for an application that posts memory, and has none posted.
-const UNPOSTED_WAIT: Duration = Duration::from_secs(1);
+const UNPOSTED_WAIT: Duration = Duration::from_millis(20);
 
 /// How much an offer may cost to answer now, since a get or a put may be behind it.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -46,6 +47,30 @@ pub enum Landing {
     Posted(Receive),
     /// Nowhere. It is over a limit, or else memory has run out.
     Discarded { is_too_large: bool },
+}
+
+impl Landing {
+    /// Moves a record of `len` bytes that has all come to the pool, if it is in memory that has been
+    /// cancelled. `head` starts with its bytes that are not there, of which `prefix` are no payload.
+    pub fn vacate(
+        &mut self,
+        connection: (Option<&Arc<Receives>>, &Arc<LargePool>, usize),
+        head: &[u8],
+        prefix: usize,
+        len: usize,
+    ) {
+        let (receives, pool, limit) = connection;
+        if let Self::Posted(receive) = self
+            && receives.is_some_and(|all| all.is_cancelled(receive))
+            && let Ok(mut buffer) = pool.take(len, len, NOBODY, limit)
+        {
+            let (start, rest) = buffer.split_at_mut(prefix + receive.header_len);
+            start.copy_from_slice(&head[..start.len()]);
+            receive.span.read(0, rest);
+            let _charge = Charge::default();
+            *self = Self::Pool { buffer, _charge };
+        }
+    }
 }
 
 /// An offer, until its reader takes it.
@@ -167,6 +192,17 @@ impl Connection {
         self.down.is_some() || first.is_none_or(|it| it.has_landed || !it.is_reached)
     }
 
+    /// Moves what has landed in cancelled memory to the pool.
+    fn vacate_cancelled(&mut self, pool: &Arc<LargePool>) {
+        let all = self.offers.iter_mut().flat_map(|offers| &mut offers.queue);
+        for it in all.filter(|it| it.has_landed) {
+            let terms = (self.receives.as_ref(), pool, self.limits.pool);
+            if let Some(landing) = &mut it.landing {
+                landing.vacate(terms, &it.head, it.prefix, it.head_len + it.len);
+            }
+        }
+    }
+
     /// Gives back the posted memory of messages that will never be read. The link has been closed.
     pub fn abandon_offers(&mut self) {
         for offered in self.offers.take().into_iter().flat_map(|it| it.queue) {
@@ -239,6 +275,7 @@ impl Network {
                 self.access_landed(key);
             }
         } else if is_read {
+            connection.vacate_cancelled(&self.pool);
             self.unpark(key);
             self.tell_service(key);
         } else if let (Some(Landing::Posted(receive)), Some(all)) =
@@ -247,6 +284,15 @@ impl Network {
             all.give_back(receive);
         }
         Some(())
+    }
+
+    /// Frees the cancelled memory that has unread messages in it.
+    pub fn vacate_cancelled(&mut self) {
+        for key in self.spares.busy() {
+            if let Some(connection) = self.connections.get_mut(*key) {
+                connection.vacate_cancelled(&self.pool);
+            }
+        }
     }
 
     /// Answers the offers that have been waiting, as far as they now can be. Returns how many.
@@ -339,7 +385,8 @@ impl Network {
         }
         // As much as the sender's log holds, so that a slow reader still holds its sender back.
         let is_ahead = offers.pooled().count() >= 2 && offers.pooled_len() + len > 4 * limits.ring;
-        let is_full = urgency < Urgency::Application && self.pool.in_use() + len > limits.pool;
+        let in_use = self.pool.in_use();
+        let is_full = urgency < Urgency::Application && in_use > 0 && in_use + len > limits.pool;
         if !is_reached && (is_ahead && !is_urgent || is_full) {
             return None;
         }

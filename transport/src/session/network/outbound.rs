@@ -86,7 +86,9 @@ pub struct OutboundStream {
     pub broadcast: Option<Broadcast>,
     pub group_row: Option<PeerCounters>,
     pub publication: Arc<SharedPublication>,
-    saved: Box<SavedCursors<Body>>,
+    /// When a subscriber was last lost.
+    pub lost_at: Option<Instant>,
+    pub saved: Box<SavedCursors<Body>>,
     next_sample: Instant,
 }
 
@@ -253,6 +255,7 @@ impl OutboundStream {
             (self.subscriptions.swap_remove(index), connection as u64);
         if let Some(next) = self.publication.progress_of(key) {
             let confirmed = self.saved.save(id, cursor, next);
+            self.lost_at = Some(Instant::now());
             self.publication.hear(key, confirmed);
         }
         let confirmed = self.publication.progress_of(key);
@@ -309,6 +312,7 @@ impl Network {
             broadcast: None,
             group_row: None,
             publication: Arc::clone(publication),
+            lost_at: None,
             saved: Box::default(),
             next_sample: Instant::now(),
         });
@@ -411,6 +415,9 @@ impl Network {
         stream.publication.excuse_if(*may_drop, key as u64);
         stream.single_below = 0;
         stream.log.note_join();
+        if *may_drop {
+            stream.copy_regions(&self.pool);
+        }
         (connection.state, connection.deadline) = (ConnectionState::Subscribed, None);
         let (name, row) = (stream.publication.name(), connection.row.clone());
         connection.presence = Some(ConnectedPeer::new(&stream.node, &name, peer, row));

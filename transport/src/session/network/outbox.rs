@@ -121,7 +121,14 @@ impl Network {
         start[8 * N..][..header.len()].copy_from_slice(header);
         let start = &start[..8 * N + header.len()];
         let len = start.len() + body.len();
-        let Ok(Some(outbox)) = self.outbox_for(key, len) else {
+        // The application's memory is not ours to limit, and needs only the ring's room for its start.
+        let outbox = self.connections[key].outbox.as_mut();
+        let has_copies = outbox.is_some_and(|it| it.log.large_bodies().any(|it| !it.is_borrowed));
+        let counted = match has_copies || body.memory().is_pooled() {
+            true => len,
+            false => len.min(INLINE_LEN_MAX),
+        };
+        let Ok(Some(outbox)) = self.outbox_for(key, counted) else {
             return false;
         };
         match len {

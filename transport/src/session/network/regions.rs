@@ -10,6 +10,7 @@ use verbus_proto::stream::log::Log;
 use super::Network;
 use super::outbound::OutboundStream;
 use super::pump::Body;
+use crate::config::Slow;
 use crate::runtime::clock::earlier;
 
 /// A link that takes a message in parts takes no more while its reader is away. After this long the
@@ -73,6 +74,16 @@ impl OutboundStream {
         [self.publication.info.id, topic.into(), self.log.joins()]
     }
 
+    /// Whether a message may stay in the application's memory. It is copied if a subscriber must not
+    /// hold that back, or has just been lost and may come back for it.
+    pub fn may_borrow(&self) -> bool {
+        let is_lossy = self.broadcast.is_none() && self.node.address.options.slow == Slow::Drop;
+        let may_return = |at: Instant| at.elapsed() < self.node.address.options.liveness;
+        !is_lossy
+            && !self.subscriptions.iter().any(|it| it.cursor.may_drop)
+            && (self.saved.is_empty() || !self.lost_at.is_some_and(may_return))
+    }
+
     /// No subscriber that is there, or is still to come, needs the log before this position.
     fn passed(&self) -> u64 {
         let keeps_start = self.broadcast.is_none() && self.publication.grace_until().is_some();
@@ -93,7 +104,7 @@ impl OutboundStream {
         }
         *timer = earlier(*timer, earlier(due, self.publication.grace_until()));
         let is_done = |body: &Body| body.is_borrowed && body.span.is_unused();
-        let has_released = self.log.forget_large(self.passed(), is_done);
+        let has_released = self.log.drop_large(self.passed(), is_done);
         self.has_regions = due.is_some() || self.log.large_bodies().any(|body| body.is_borrowed);
         has_released || is_stalled
     }

@@ -83,6 +83,11 @@ fn new_backlog(capacity: usize) -> Option<Vec<u8>> {
 }
 
 impl Spares {
+    /// The connections that may have offers.
+    pub fn busy(&self) -> &[usize] {
+        &self.busy
+    }
+
     /// Prepares for a new connection that may send requests or replies, and may have a backlog.
     pub fn stock(&mut self, ring: usize, sends: bool, has_backlog: bool) {
         self.busy.reserve(2 * KEPT);

@@ -139,6 +139,13 @@ impl Reactor {
         was_woken
     }
 
+    /// Drops an endpoint's posted memory, and returns how many spans no message had claimed.
+    pub fn cancel_receives(&self, receives: &crate::state::receives::Receives) -> usize {
+        let count = receives.cancel();
+        self.network().vacate_cancelled();
+        count
+    }
+
     /// Drives the network once, and returns how much work there was.
     #[inline]
     pub fn drive(&self) -> usize {
