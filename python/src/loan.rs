@@ -18,9 +18,11 @@ pub trait Space {
     fn send(self: Box<Self>, owner: &Bound<'_, PyAny>, held: Option<Held>) -> PyResult<Py<PyAny>>;
 }
 
+/// The space, and then the handle from which it borrows.
+type Parts = (Box<dyn Space>, Option<Held>);
+
 struct Lent {
-    /// It borrows from the handle that is held.
-    parts: ManuallyDrop<Option<(Box<dyn Space>, Option<Held>)>>,
+    parts: ManuallyDrop<Option<Parts>>,
     bytes: NonNull<[u8]>,
     /// Each `View` has a clone.
     views: Arc<()>,
