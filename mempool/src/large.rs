@@ -19,6 +19,14 @@ const SIZE_MIN: usize = 16 << 10;
 /// How many free buffers are searched for one that needs no wiping.
 const SEARCHED_MAX: usize = 8;
 
+/// A free buffer goes after this many rounds of trimming in which nothing was taken, or else after the
+/// longer time in which it was not. Steady traffic then never maps one again.
+const IDLE_ROUNDS: u64 = 2;
+const UNUSED_ROUNDS: u64 = 30;
+
+/// Has [`LargePool::trim`] called now and then, until that returns false.
+type StartTrimming = Box<dyn Fn(&Arc<LargePool>) + Send + Sync>;
+
 /// Who may see what a buffer holds. Bytes that had other recipients are wiped before it is lent.
 pub type Recipients = [u64; 3];
 
@@ -65,14 +73,15 @@ struct State {
     /// No buffer is kept while there are more bytes than this.
     limit: usize,
     round: u64,
+    /// The round in which a buffer was last taken.
+    busy_round: u64,
     is_trimmed: bool,
 }
 
 /// A pool of buffers of any size.
 pub struct LargePool {
     state: Mutex<State>,
-    /// Has [`LargePool::trim`] called now and then, until that returns false.
-    start_trimming: Box<dyn Fn(&Arc<Self>) + Send + Sync>,
+    start_trimming: StartTrimming,
 }
 
 /// Four sizes for each doubling, since a device locks all of a buffer.
@@ -115,6 +124,7 @@ impl LargePool {
         state.unused -= found.as_ref().map_or(0, |_| size);
         state.limit = limit;
         let round = state.round;
+        state.busy_round = round;
         drop(state);
         let mut entry = found.or_else(|| self.grow(size)).ok_or(OutOfMemory(len))?;
         if entry.recipients != recipients && recipients != NOBODY {
@@ -182,11 +192,13 @@ impl LargePool {
         drop(state);
     }
 
-    /// Unmaps the free buffers that have not been taken since the last call. Returns whether the
-    /// pool still has any.
+    /// Unmaps the free buffers that have been idle. Returns whether the pool still has any.
     pub fn trim(&self) -> bool {
-        let round = lock(&self.state).round;
-        self.release(|entry| entry.round < round);
+        let State {
+            round, busy_round, ..
+        } = *lock(&self.state);
+        let is_idle = round >= busy_round + IDLE_ROUNDS;
+        self.release(|entry| is_idle || round >= entry.round + UNUSED_ROUNDS);
         let mut state = lock(&self.state);
         (state.round, state.is_trimmed) = (round + 1, state.total > 0);
         state.is_trimmed
@@ -292,7 +304,7 @@ mod tests {
     fn buffers_go_when_they_are_idle_or_over_the_limit() {
         let pool = LargePool::new(|_| {});
         drop(pool.take(1 << 20, 0, NOBODY, 1 << 20));
-        assert!(pool.trim() && !pool.trim());
+        assert!(pool.trim() && pool.trim() && !pool.trim());
         drop(pool.take(1 << 20, 0, NOBODY, 1 << 19));
         assert!(!pool.trim());
     }

@@ -35,7 +35,10 @@ fn region(bytes: Vec<u8>) -> Bytes {
 
 fn send_from(publisher: &mut Publisher, header: &[u8], body: &Span) {
     repeat_until("room", || match publisher.send_from(header, body) {
-        Err(SendError::BackPressured) => publisher.wait(MOMENT) && false,
+        Err(SendError::BackPressured) => {
+            publisher.wait(MOMENT);
+            false
+        }
         outcome => outcome.map(|()| true).unwrap(),
     });
 }
