@@ -49,7 +49,7 @@ impl Claim {
     }
 
     /// Moves an unwritten body in the arena so that its byte at `start` has the place in a cache line
-    /// that `source` has, as far as words allow. `memcpy` is half as fast if they differ by one word.
+    /// that `source` has, as far as words allow. At some other distances `memcpy` is half as fast.
     ///
     /// # Safety
     /// The claim comes straight from [`Writer::claim`](super::Writer::claim).

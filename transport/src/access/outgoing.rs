@@ -129,7 +129,7 @@ impl Outgoing {
             let Some(room) = (capacity - len).checked_sub(Op::LEN).filter(|it| *it > 0) else {
                 break;
             };
-            // Parts end on cache lines, since `memcpy` is slower from an odd word.
+            // Parts end on cache lines, so that the next keeps its alignment for `memcpy`.
             let data_len = if body.left() > room {
                 room & !63
             } else {
