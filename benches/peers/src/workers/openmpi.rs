@@ -54,12 +54,43 @@ unsafe extern "C" {
     ) -> c_int;
     fn MPI_Test(request: &mut Handle, has_ended: &mut c_int, status: &mut Status) -> c_int;
     fn MPI_Get_count(status: &Status, kind: *mut u8, len: &mut c_int) -> c_int;
-    fn MPI_Iprobe(from: c_int, tag: c_int, world: *mut u8, has_any: &mut c_int, status: &mut Status) -> c_int;
-    fn MPI_Win_create(start: *mut u8, len: isize, unit: c_int, info: *mut u8, world: *mut u8, window: &mut Handle) -> c_int;
+    fn MPI_Iprobe(
+        from: c_int,
+        tag: c_int,
+        world: *mut u8,
+        has_any: &mut c_int,
+        status: &mut Status,
+    ) -> c_int;
+    fn MPI_Win_create(
+        start: *mut u8,
+        len: isize,
+        unit: c_int,
+        info: *mut u8,
+        world: *mut u8,
+        window: &mut Handle,
+    ) -> c_int;
     fn MPI_Win_lock_all(assertions: c_int, window: Handle) -> c_int;
     fn MPI_Win_flush(rank: c_int, window: Handle) -> c_int;
-    fn MPI_Get(bytes: *mut u8, len: c_int, kind: *mut u8, rank: c_int, offset: isize, their_len: c_int, their_kind: *mut u8, window: Handle) -> c_int;
-    fn MPI_Put(bytes: *mut u8, len: c_int, kind: *mut u8, rank: c_int, offset: isize, their_len: c_int, their_kind: *mut u8, window: Handle) -> c_int;
+    fn MPI_Get(
+        bytes: *mut u8,
+        len: c_int,
+        kind: *mut u8,
+        rank: c_int,
+        offset: isize,
+        their_len: c_int,
+        their_kind: *mut u8,
+        window: Handle,
+    ) -> c_int;
+    fn MPI_Put(
+        bytes: *mut u8,
+        len: c_int,
+        kind: *mut u8,
+        rank: c_int,
+        offset: isize,
+        their_len: c_int,
+        their_kind: *mut u8,
+        window: Handle,
+    ) -> c_int;
 }
 
 const WORLD: *mut u8 = &raw mut ompi_mpi_comm_world;

@@ -96,7 +96,8 @@ fn main() -> Result<()> {
     let (shape, transports) = (setup.transport.split_once(':')).unwrap_or(("", &setup.transport));
     let (transports, transfer) = (CString::new(transports)?, Transfer::named(shape));
     let buffers = (!shape.is_empty()).then(|| Buffers::new(setup.size));
-    let (start, depth) = buffers.map_or((null_mut(), setup.window / setup.size), |it| (it.start, 2));
+    let (start, depth) =
+        buffers.map_or((null_mut(), setup.window / setup.size), |it| (it.start, 2));
     // SAFETY: the strings are terminated, there are three buffers if any, and the address and
     // the key are those that UCX gave.
     let (version, theirs) = unsafe {
@@ -104,7 +105,11 @@ fn main() -> Result<()> {
         let (transports, depth) = (transports.as_ptr(), depth.max(2));
         let own = link_open(transports, setup.size, depth, start, is_one_sided, &mut len);
         let key = link_key(&mut key_len);
-        let own = (from_raw_parts(own, len), from_raw_parts(key, key_len), start.addr());
+        let own = (
+            from_raw_parts(own, len),
+            from_raw_parts(key, key_len),
+            start.addr(),
+        );
         let other = worker.exchange(serde_json::to_string(&own)?)?;
         let (address, key, theirs): (Vec<u8>, Vec<u8>, u64) = serde_json::from_str(&other)?;
         link_connect(address.as_ptr());
@@ -112,7 +117,9 @@ fn main() -> Result<()> {
         (CStr::from_ptr(ucp_get_version_string()).to_str()?, theirs)
     };
     match transfer.zip(buffers) {
-        Some((transfer, buffers)) => worker.serve_window(version, Remote(theirs), transfer, buffers),
+        Some((transfer, buffers)) => {
+            worker.serve_window(version, Remote(theirs), transfer, buffers)
+        }
         None => worker.serve(version, &mut Ucx(setup.size)),
     }
 }

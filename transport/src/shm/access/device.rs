@@ -25,7 +25,7 @@ impl GuardPage {
         // The kernel's own choice would be the same in every process where ASLR is off. This is in
         // the half of the address space below the stack's.
         let span = 1 << (ptr::from_ref(&Self(0)).addr().ilog2() - 1);
-        let hint = ptr::without_provenance_mut((span | random_id() as usize % span) & !0xffff);
+        let hint = ptr::without_provenance_mut((span + random_id() as usize % span) & !0xffff);
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: a new mapping that replaces none, and its first word.
         unsafe {
