@@ -326,6 +326,17 @@ fn a_server_that_does_not_read_still_holds_its_client_back_and_can_get(fixture: 
         responder.node.idle();
         check_payload(7, &get(&ends.server, exposure.token(), 0, 99).unwrap());
     }
+    // This takes frames both ways, with a device too.
+    let token = exposure.token();
+    exposure.revoke();
+    repeat_until("the revocation", || {
+        get(&ends.server, token, 0, 99).is_err()
+    });
+    assert_fails(
+        get(&ends.server, token, 0, 99),
+        ErrorKind::Refused,
+        "revoked",
+    );
     for index in 0..sent {
         assert!(responder.take().0 == payload(index, len_of(index)));
     }

@@ -228,7 +228,8 @@ fn a_silent_peer_loses_its_key_at_the_deadline_and_its_link_only_if_that_holds_t
 #[test]
 fn a_peer_that_asks_without_reading_is_cut_off() {
     let mut memory = Owner::from(vec![0_u8; LEN]);
-    let floods: [(fn(Token, u64) -> Op, u64); 3] = [
+    type Nth = fn(Token, u64) -> Op;
+    let floods: [(Nth, u64); 3] = [
         (|_, id| Op::Ask { id, key: 0 }, 100_000),
         (|token, key| Op::Grant(Token { key, ..token }, None), 16_385),
         (
