@@ -133,6 +133,7 @@ pub(super) enum ControlWord {
     /// The number of the writer's next message, as of its last sample. Only for statistics.
     Head,
     /// One of three that the ring's users give a meaning to.
+    #[cfg_attr(loom, allow(dead_code))]
     Spare(usize),
     /// How far a reader has read.
     Cursor(usize),
