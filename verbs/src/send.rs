@@ -562,13 +562,12 @@ impl SendQueue {
         } else if !is_probe {
             return false;
         }
-        if completion.status() == Status::SUCCESS {
-            if is_probe || self.probe_read.is_none() {
-                self.acknowledged_to = position.wrapping_add(1);
-            }
+        let has_succeeded = completion.status() == Status::SUCCESS;
+        if has_succeeded && (is_probe || self.probe_read.is_none()) {
+            self.acknowledged_to = position.wrapping_add(1);
         }
         if let Some(custody) = &mut self.custody {
-            custody.settle(position, completion.status() == Status::SUCCESS);
+            custody.settle(position, has_succeeded);
         }
         while (self.held.front())
             .is_some_and(|held| position.wrapping_sub(held.position) as i32 >= 0)
