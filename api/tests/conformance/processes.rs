@@ -26,6 +26,8 @@ conformance! {
         a_child_keeps_no_descriptor_or_mapping_of_its_parents;
     [Udp]:
         children_are_distinct_members_of_a_group;
+    [UdpHost Ud]:
+        children_are_distinct_clients;
 }
 
 #[track_caller]
@@ -268,6 +270,18 @@ fn a_subscriber_whose_thread_has_ended_holds_nobody_back(fixture: &Fixture) {
     reader.join().unwrap();
     source.send(300, 1000);
     source.await_departures(0);
+}
+
+fn children_are_distinct_clients(fixture: &Fixture) {
+    fixture.alone(|fixture, _| {
+        let mut responder = fixture.responder("");
+        let call = || assert_eq!(fixture.caller("").call(b"").unwrap(), b"all");
+        let children = [(); 3].map(|()| Fork::run(call));
+        // None is answered until all are connected at once.
+        let replies = [(); 3].map(|()| responder.take().1);
+        (replies.into_iter()).for_each(|reply| reply.send(b"all").unwrap());
+        children.into_iter().for_each(Fork::finish);
+    });
 }
 
 fn children_are_distinct_members_of_a_group(fixture: &Fixture) {

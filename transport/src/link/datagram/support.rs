@@ -11,7 +11,7 @@ use super::DatagramRoute;
 use crate::config::Options;
 use crate::error::{Error, ErrorKind, Result};
 use crate::stats::{Counter, Row};
-use crate::util::nanos;
+use crate::util::{nanos, random_id};
 
 /// Every stream starts just short of the wrap, so that no run fails to test it.
 pub const FIRST_PACKET: u64 = 0u64.wrapping_sub(100);
@@ -51,8 +51,9 @@ impl Clock {
 
 /// A number that nobody can work out from others that they were given.
 pub fn secret() -> u64 {
-    // The standard library keys its hashes from the kernel's randomness.
-    RandomState::new().hash_one(0u8)
+    // The standard library keys its hashes from the kernel's randomness, but a forked child has its
+    // parent's keys.
+    RandomState::new().hash_one(random_id())
 }
 
 /// Keeps occurrences apart.
