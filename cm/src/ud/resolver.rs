@@ -162,6 +162,10 @@ fn refusal(rejection: Rejection, data: &[u8]) -> Error {
             ErrorKind::Refused,
             format!("the listener refused: {reason}"),
         ),
+        // Ours give a reason, so this is from the kernel, whose backlog is full.
+        (Rejection::Refused, None) => {
+            Error::new(ErrorKind::Unreachable, verbus_proto::half_open::BUSY)
+        }
         (_, None) => Error::new(ErrorKind::Refused, rejection.to_string()),
     }
 }
