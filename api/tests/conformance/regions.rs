@@ -222,8 +222,8 @@ fn a_large_message_is_never_copied(fixture: &Fixture) {
 }
 
 fn a_region_waits_for_a_subscriber_that_is_still_to_come(fixture: &Fixture) {
-    let (mut feed, whole) = (fixture.feed("grace=20s"), payload(0, 100_000));
-    let (mut source, ours) = (fixture.source("grace=20s"), region(whole.clone()));
+    let (mut feed, whole) = (fixture.feed("grace=3s"), payload(0, 100_000));
+    let (mut source, ours) = (fixture.source("grace=3s"), region(whole.clone()));
     send_from(&mut source.publisher, &[], &ours.span(..).unwrap());
     feed.read_to(1);
     source.await_subscribers(1);

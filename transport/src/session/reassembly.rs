@@ -131,10 +131,10 @@ impl Reassembly {
     fn reset(&mut self) {
         self.phase = Phase::Idle;
         self.filled.take().inspect(|receives| receives.settle());
-        if let Some(Landing::Posted(receive)) = self.long.landing.take() {
-            if let Some(all) = self.receives() {
-                all.give_back(receive);
-            }
+        if let Some(Landing::Posted(receive)) = self.long.landing.take()
+            && let Some(all) = self.receives()
+        {
+            all.give_back(receive);
         }
     }
 
