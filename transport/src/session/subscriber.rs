@@ -106,9 +106,11 @@ impl NetSubscriber {
         let Some(mut network) = self.reactor.try_network().filter(|it| it.epoch() == epoch) else {
             return false;
         };
-        // SAFETY: `fast_path_epoch` vouches for it.
-        let (source, inbound, origin) =
-            unsafe { self.merged.subscription.first().unwrap_unchecked() };
+        // SAFETY: `fast_path_epoch` vouches for it. The hint spares a test that is otherwise kept.
+        let (source, inbound, origin) = unsafe {
+            std::hint::assert_unchecked(self.merged.subscription.has_sources());
+            self.merged.subscription.first().unwrap_unchecked()
+        };
         let LinkSource {
             fast_path,
             counters,

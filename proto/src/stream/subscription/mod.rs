@@ -470,4 +470,10 @@ impl<S: Source> Subscription<S> {
         let state = self.sources.first_mut()?;
         Some((&mut state.source, &mut state.decoder, &state.origin))
     }
+
+    /// Whether [`Subscription::first`] has one.
+    #[inline(always)]
+    pub fn has_sources(&self) -> bool {
+        !self.sources.is_empty()
+    }
 }
