@@ -23,6 +23,8 @@ pub(super) struct Rotation {
     quiet: Vec<usize>,
     /// By slot.
     parked: Vec<Option<usize>>,
+    /// No source has had a slot from this one on.
+    slots: usize,
 }
 
 impl Rotation {
@@ -39,8 +41,11 @@ impl Rotation {
 
     /// Adds the source at `index`, the last. It makes room now, so that parking never allocates.
     pub fn add(&mut self, index: usize, slot: Option<usize>) {
-        let slots = slot.map_or(0, |slot| slot + 1).max(self.parked.len());
-        self.parked.resize(slots, None);
+        self.slots = slot.map_or(0, |slot| slot + 1).max(self.slots);
+        // Slots count all of a thread's connections, so only a subscription that parks pays for them.
+        if index >= POLLED_MAX {
+            self.parked.resize(self.slots, None);
+        }
         if index == POLLED_MAX {
             self.restart(index + 1);
         } else if index > POLLED_MAX {
@@ -149,6 +154,11 @@ mod tests {
             rotation.unpark(slot);
         }
         assert_eq!(Vec::from_iter(rotation.polled()), [7, 500]);
+    }
+
+    #[test]
+    fn a_few_sources_take_no_memory_however_high_their_slots() {
+        assert_eq!(crowd(POLLED_MAX, 0).parked.capacity(), 0);
     }
 
     #[test]
