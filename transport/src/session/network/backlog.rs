@@ -63,11 +63,11 @@ impl Backlog {
 }
 
 impl Network {
-    /// Takes back the memory of a backlog that has been read.
+    /// Takes back the memory of a backlog that has been read. A small one would displace a better spare.
     #[cold]
     pub fn free_backlog(&mut self, backlog: &mut Backlog) {
         let mut bytes = std::mem::take(backlog).bytes;
-        if bytes.capacity().is_power_of_two() {
+        if bytes.capacity().is_power_of_two() && bytes.capacity() >= 64 << 10 {
             bytes.clear();
             self.spares.backlogs.put(bytes);
             self.expect_idle();
