@@ -505,6 +505,7 @@ class Confirmations : public detail::Waitable<verbus_confirmations> {
       : Waitable(detail::make<verbus_confirmations>(verbus_confirmations_new, detail::c_strings(archives).data(), archives.size(), copies)) {}
 
   void track(Position first) { detail::check(verbus_confirmations_track(get(), first)); }
+  void expect(Position at, const void* data, size_t size) { detail::check(verbus_confirmations_expect(get(), at, data, size)); }
   void untrack(uint64_t stream) { detail::check(verbus_confirmations_untrack(get(), stream)); }
   size_t poll() { return static_cast<size_t>(detail::check(verbus_confirmations_poll(get()))); }
 

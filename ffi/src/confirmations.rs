@@ -1,11 +1,11 @@
 //! Learning how far a stream is on disk at archives.
 
-use std::ffi::{c_char, c_int};
+use std::ffi::{c_char, c_int, c_void};
 use std::ptr::NonNull;
 
 use verbus::{Context, Position, StreamId};
 
-use crate::arguments::{countable, create, duration, required, texts};
+use crate::arguments::{countable, create, duration, required, slice, texts};
 use crate::handles::with;
 use crate::status::{Failure, Result, verbus_status};
 use crate::subscriber::verbus_position;
@@ -50,6 +50,22 @@ pub extern "C" fn verbus_confirmations_track(
 ) -> c_int {
     with(confirmations, |own| {
         own.track(position(first)?);
+        Ok(0)
+    })
+}
+
+/// Gives the bytes that a mirror has sent at `at`, in order, so that only archives with the same bytes
+/// confirm them. It follows the stream from there if need be.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn verbus_confirmations_expect(
+    confirmations: *mut verbus_confirmations,
+    at: verbus_position,
+    data: *const c_void,
+    len: usize,
+) -> c_int {
+    with(confirmations, |own| {
+        // SAFETY: the crate's contract.
+        own.expect(position(at)?, unsafe { slice(data.cast(), len) }?);
         Ok(0)
     })
 }

@@ -243,6 +243,7 @@ static void bad_settings(void) {
   GIVES(verbus_confirmations_new(&nobody, 1, 2, &confirmations), VERBUS_INVALID, "2 copies");
   OK(verbus_confirmations_new(&nobody, 1, 1, &confirmations));
   GIVES(verbus_confirmations_track(confirmations, nowhere), VERBUS_INVALID, "no stream is 0");
+  GIVES(verbus_confirmations_expect(confirmations, nowhere, "a", 1), VERBUS_INVALID, "no stream is 0");
   MISUSE(verbus_confirmations_confirmed(confirmations, 1, NULL, NULL), "null");
   OK(verbus_free(feed) | verbus_free(archive) | verbus_free(confirmations));
 }

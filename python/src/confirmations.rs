@@ -4,6 +4,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use verbus::Context;
 
+use crate::buffer::with_buffer;
 use crate::errors::failed;
 use crate::history::addresses;
 use crate::items::{Position, stream_id};
@@ -28,6 +29,14 @@ impl Confirmations {
     /// Follows a stream from `first`, which is usually `publisher.next_position` before it sends.
     fn track(&self, first: &Position) -> PyResult<()> {
         self.0.get().map(|mut it| it.track(first.0))
+    }
+
+    /// Gives the bytes that a mirror has sent at `position`, in order, so that only archives with the
+    /// same bytes confirm them. It follows the stream from there if need be.
+    fn expect(&self, position: &Position, data: &Bound<'_, PyAny>) -> PyResult<()> {
+        with_buffer(data, |data| {
+            (self.0.get()).map(|mut it| it.expect(position.0, data.bytes()))
+        })
     }
 
     /// Stops following a stream.

@@ -205,6 +205,20 @@ def test_confirmations_report_a_gap_once_and_go_on(archive):
     assert (source.confirmations.poll(), source.confirmations.confirmed(source.stream)) == (0, None)
 
 
+def test_a_mirror_is_confirmed_only_for_the_bytes_that_are_stored(archive):
+    with verbus.Node(ADDRESS + "&mirror=day") as node:
+        orders = node.publisher("a")
+        orders.wait_for_subscribers(1, TIMEOUT)
+        same, other = (verbus.Confirmations(archive.served_address, 1) for _ in range(2))
+        same.expect(orders.next_position, b"buy")
+        other.expect(orders.next_position, b"sell")
+        orders.send(b"buy")
+        same.wait_until(orders.next_position, TIMEOUT)
+        with pytest.raises(verbus.Error) as refusal:
+            other.wait_until(orders.next_position, TIMEOUT)
+        assert not isinstance(refusal.value, verbus.TimedOutError)
+
+
 def test_many_tasks_wait_for_their_own_confirmations(tmp_path):
     async def place(orders, confirmations):
         for _ in range(5):

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import subprocess
 import sys
 import threading
 import weakref
@@ -72,6 +73,11 @@ def test_a_loan_outlasts_its_views(source, feed, view_of):
 
 
 def test_a_view_keeps_its_memory_after_its_node_and_thread_have_ended():
+    # The loan is never freed, and would tie this process's counters to this test's VERBUS_DIR.
+    subprocess.run([sys.executable, __file__], check=True, timeout=TIMEOUT)
+
+
+def use_a_view_after_its_thread():
     def lend():
         with pytest.raises(KeyError), verbus.Node("shm://ended?grace=0") as node:
             views.append(np.frombuffer(node.publisher("a").loan(4096).data, "u1"))
@@ -283,3 +289,7 @@ def test_asyncio_has_the_same(address):
             assert list(theirs.buffer[:9]) == [*range(0, 80, 10), 8]
 
     asyncio.run(main())
+
+
+if __name__ == "__main__":
+    use_a_view_after_its_thread()

@@ -451,6 +451,10 @@ class Confirmations(_Closing[_native.Confirmations]):
         self._handle.track(first)
         Watcher.note_change()
 
+    def expect(self, position: Position, data: _Bytes) -> None:
+        self._handle.expect(position, data)
+        Watcher.note_change()
+
     def untrack(self, stream: int) -> None:
         self._handle.untrack(stream)
         Watcher.note_change()

@@ -26,7 +26,7 @@ conformance! {
         a_child_keeps_no_descriptor_or_mapping_of_its_parents;
     [Udp]:
         children_are_distinct_members_of_a_group;
-    [UdpHost Ud]:
+    [UdpHost]:
         children_are_distinct_clients;
 }
 

@@ -550,7 +550,7 @@ mod tests {
     fn another_version_is_refused_with_both_numbers() {
         let error = Hello::decode(&[7, 0, 0, 0]).unwrap_err().to_string();
         assert!(
-            error.contains("version 7") && error.contains("version 2"),
+            error.contains("version 7") && error.contains("version 3"),
             "{error}"
         );
     }

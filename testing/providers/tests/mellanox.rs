@@ -22,8 +22,12 @@ const DATAGRAM: [&str; 3] = ["", "receives=64&inline=0", "receives=65536&inline=
 
 /// Runs `test` on both models with each address, and the default one under two memory limits too.
 fn on_each(scheme: &str, options: &[&str], test: impl Fn(Model, &str)) {
+    on_each_under(&[8 << 20, 64 << 20], scheme, options, test);
+}
+
+fn on_each_under(limits: &[u64], scheme: &str, options: &[&str], test: impl Fn(Model, &str)) {
     let cases = options.iter().map(|options| (None, *options));
-    for (limit, options) in cases.chain([(Some(8 << 20), ""), (Some(64 << 20), "")]) {
+    for (limit, options) in cases.chain(limits.iter().map(|limit| (Some(*limit), ""))) {
         for model in Model::ALL {
             let address = format!("{scheme}://192.0.2.1:1?{options}");
             println!("{model}, {address}, locked memory {limit:?}");
@@ -118,7 +122,8 @@ fn rc_queues_take_every_kind_of_request() {
 
 #[test]
 fn rc_queues_take_windows_and_transfers_of_spans() {
-    on_each("rdma", &CONNECTED, |model, address| {
+    // Under a limit, what other tests have registered meanwhile would count too.
+    on_each_under(&[], "rdma", &CONNECTED, |model, address| {
         let mut connection = Connection::open(model, address);
         let (pd, sends) = (&connection.queues.pd, &mut connection.sends);
         let span = Owner::from(vec![0; 8192]).span_mut(1..8192).unwrap();

@@ -36,7 +36,17 @@ impl Engine {
 
     pub fn offer(&mut self, slot: Slot, record: &[u8], body: &Span) -> Option<()> {
         (self.may_send(slot)).filter(|link| link.flow.has_rendezvous_slot())?;
-        let memory = self.register(slot, body)?;
+        // A buffer of the pool has nothing around the body that this peer may not see.
+        let memory = match body.memory().is_pooled() {
+            true => self.register(slot, body),
+            false => self.register_for_window(slot, body),
+        };
+        let Some(memory) = memory else {
+            // Or `can_offer` would go on saying yes.
+            self.links[slot].as_mut()?.rendezvous_from = usize::MAX;
+            self.queue_control(slot);
+            return None;
+        };
         let binding = self.take_window(slot)?.on(memory, Rights::READ);
         let (Remote { address, key }, len) = (binding.remote(), body.len() as u32);
         let bytes = &mut self.links[slot].as_mut()?.one_sided().offer;

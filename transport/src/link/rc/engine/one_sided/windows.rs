@@ -45,11 +45,8 @@ impl Engine {
         self.polled_queues[queues_id].as_mut()?.spare_windows.pop()
     }
 
-    pub fn expose(&mut self, slot: Slot, span: &Span, rights: Rights) -> Option<Remote> {
-        if !self.has_one_sided(slot) || !(1..=WINDOW_LEN_MAX).contains(&span.len()) {
-            return None;
-        }
-        self.prepare_window(slot)?;
+    /// A registration through which a window on `span` shows nothing else, or else a warning.
+    pub(super) fn register_for_window(&mut self, slot: Slot, span: &Span) -> Option<Registered> {
         let link = self.links[slot].as_ref()?;
         let pd = &self.polled_queues[link.queues_id].as_ref()?.pd;
         let memory = match pd.device().is_soft_roce() {
@@ -57,7 +54,15 @@ impl Engine {
             true => Registered::exactly(pd, span),
             false => Registered::new(pd, span),
         };
-        let memory = self.or_warn(slot, memory)?;
+        self.or_warn(slot, memory)
+    }
+
+    pub fn expose(&mut self, slot: Slot, span: &Span, rights: Rights) -> Option<Remote> {
+        if !self.has_one_sided(slot) || !(1..=WINDOW_LEN_MAX).contains(&span.len()) {
+            return None;
+        }
+        self.prepare_window(slot)?;
+        let memory = self.register_for_window(slot, span)?;
         let binding = self.take_window(slot)?.on(memory, rights);
         let remote = binding.remote();
         self.add_step(slot, WindowStep::Expose(binding));
