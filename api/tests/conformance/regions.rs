@@ -178,6 +178,8 @@ fn two_ends_can_each_wait_for_their_send_before_they_poll(fixture: &Fixture) {
             feed.subscriber.receive_into(id as u64, 0, span).unwrap();
         }
         send_from(&mut source.publisher, &[], &ours.span(..).unwrap());
+        // A link that sends in parts has stalled by now, and the last message comes behind a copy.
+        assert!(ours.wait(TIMEOUT));
         send_from(&mut source.publisher, b"short", &ours.span(..0).unwrap());
         send_from(&mut source.publisher, &[], &ours.span(1..).unwrap());
     }

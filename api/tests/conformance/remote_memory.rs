@@ -121,7 +121,9 @@ fn gets_and_puts_move_exactly_their_bytes_both_ways(fixture: &Fixture) {
             let copied_before = copied();
             assert!(get(peer, token, 3, len).unwrap() == expected[3..3 + len]);
             put(peer, token, 7, &written).unwrap();
-            if fixture.fabric == Fabric::Rc || fixture.fabric == Fabric::Tcp && len > 200_000 {
+            // Software iWARP has no memory windows.
+            let has_device = fixture.fabric == Fabric::Rc && !verbus_lab::is_iwarp();
+            if has_device || fixture.fabric == Fabric::Tcp && len > 200_000 {
                 assert_eq!(copied(), copied_before);
             }
             exposure.revoke();

@@ -195,7 +195,9 @@ impl Network {
     pub fn relieve_outbox(&mut self, key: usize) -> Option<()> {
         let connection = &mut self.connections[key];
         let outbox = connection.outbox.as_deref_mut()?;
-        let due = outbox.stall.due(once(&mut outbox.cursor))?;
+        let due = outbox
+            .stall
+            .due(&mut outbox.log, once(&mut outbox.cursor))?;
         if Instant::now() < due {
             self.set_timer(due);
             return None;

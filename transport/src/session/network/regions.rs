@@ -22,15 +22,18 @@ const STALL: Duration = Duration::from_millis(2);
 pub struct Stall(Option<(u64, Instant)>);
 
 impl Stall {
-    /// When they count as stalled, unless they move before.
+    /// When they count as stalled, unless they move before. A region may be behind the message that
+    /// they are sending.
     pub fn due<'a>(
         &mut self,
+        log: &mut Log<Body>,
         cursors: impl Iterator<Item = &'a mut Cursor<Body>>,
     ) -> Option<Instant> {
         let places = cursors.filter_map(|cursor| {
             let position = cursor.at().position;
             let (body, sent) = cursor.large_in_part()?;
-            body.is_borrowed.then_some(position << 32 ^ sent as u64)
+            let holds_region = body.is_borrowed || log.large_bodies().any(|it| it.is_borrowed);
+            holds_region.then_some(position << 32 ^ sent as u64)
         });
         let place = places.reduce(u64::wrapping_add);
         self.0.take_if(|(before, _)| Some(*before) != place);
@@ -96,7 +99,10 @@ impl OutboundStream {
     /// returns whether there were any. `timer` is brought forward to when it must be called again.
     #[cold]
     pub fn release_regions(&mut self, pool: &Arc<LargePool>, timer: &mut Option<Instant>) -> bool {
-        let due = (self.stall).due(self.subscriptions.iter_mut().map(|it| &mut it.cursor));
+        let due = (self.stall).due(
+            &mut self.log,
+            self.subscriptions.iter_mut().map(|it| &mut it.cursor),
+        );
         let is_stalled = due.is_some_and(|due| due <= Instant::now());
         if is_stalled {
             self.copy_regions(pool);

@@ -28,6 +28,7 @@ impl Engine {
             let reason = lacks(format_args!(
                 "{name} speaks iWARP, on which verbus does not fetch them"
             ));
+            self.links[slot].as_mut()?.rendezvous_from = usize::MAX;
             return self.or_warn(slot, Err(reason));
         }
         self.prepare_window(slot)?;
