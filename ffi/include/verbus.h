@@ -525,6 +525,13 @@ int verbus_confirmations_new(const char *const *archives,
 int verbus_confirmations_track(struct verbus_confirmations *confirmations,
                                struct verbus_position first);
 
+// Gives the bytes that a mirror has sent at `at`, in order, so that only archives with the same bytes
+// confirm them. It follows the stream from there if need be.
+int verbus_confirmations_expect(struct verbus_confirmations *confirmations,
+                                struct verbus_position at,
+                                const void *data,
+                                size_t len);
+
 // Stops following a stream.
 int verbus_confirmations_untrack(struct verbus_confirmations *confirmations, uint64_t stream);
 
