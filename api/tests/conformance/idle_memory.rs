@@ -18,7 +18,7 @@ const FIRST_PAIRS: usize = 4;
 const PAIRS: usize = 20;
 
 /// Long enough for the pools to give back the rest.
-const SETTLING: Duration = Duration::from_millis(3500);
+const SETTLING: Duration = Duration::from_millis(4500);
 
 const SHORT_LENS: [usize; 4] = [8, 1000, 3000, 20_000];
 const LARGE_LEN: usize = 100_000;
@@ -110,8 +110,16 @@ fn an_idle_peer_holds_at_most_16_kib_at_each_end(fixture: &Fixture) {
         (0..FIRST_PAIRS).for_each(|_| peers.add(fixture));
         SHORT_LENS.into_iter().for_each(|len| peers.exchange(len));
         peers.exchange(LARGE_LEN);
-        std::thread::sleep(SETTLING);
-        let before = peers.held_bytes(fixture);
+        // Some memory goes back only after the next call, and would otherwise hide the others'.
+        let (settled, mut before) = (Instant::now() + SETTLING, [usize::MAX; 2]);
+        while Instant::now() < settled {
+            for (caller, subscriber) in &mut peers.0 {
+                assert_eq!(caller.poll() + subscriber.poll(1, |_| ()), 0);
+            }
+            std::thread::sleep(200 * MOMENT);
+            let now = peers.held_bytes(fixture);
+            before = [0, 1].map(|end| before[end].min(now[end]));
+        }
         (0..PAIRS).for_each(|_| peers.add(fixture));
         peers.exchange(LARGE_LEN);
         let deadline = Instant::now() + TIMEOUT;
@@ -124,6 +132,10 @@ fn an_idle_peer_holds_at_most_16_kib_at_each_end(fixture: &Fixture) {
             std::thread::sleep(100 * MOMENT);
         };
         eprintln!("a peer holds {each:?} bytes at the listener and the dialler");
-        assert!(each.iter().all(|len| *len <= PEER_LEN_MAX));
+        // Less than a kibibyte would mean that other memory had gone, and hidden theirs.
+        assert!(
+            each.iter()
+                .all(|len| (1 << 10..=PEER_LEN_MAX).contains(len))
+        );
     });
 }

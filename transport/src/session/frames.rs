@@ -101,7 +101,7 @@ impl Frames {
             network.release(self.connection, frame);
         }
         if self.backlog.has_space() {
-            network.free_backlog(&mut self.backlog);
+            network.free_backlog(self.connection, &mut self.backlog);
         }
         let connection = &mut network.connections[self.connection];
         connection.backlog.unread_since = None;
@@ -132,7 +132,7 @@ impl Frames {
         } else if self.backlog.has_space() && self.backlog.is_empty() {
             let mut network = self.reactor.network();
             network.connections[self.connection].is_reading = false;
-            network.free_backlog(&mut self.backlog);
+            network.free_backlog(self.connection, &mut self.backlog);
         }
     }
 

@@ -65,9 +65,9 @@ impl Backlog {
 impl Network {
     /// Takes back the memory of a backlog that has been read. A small one would displace a better spare.
     #[cold]
-    pub fn free_backlog(&mut self, backlog: &mut Backlog) {
+    pub fn free_backlog(&mut self, key: usize, backlog: &mut Backlog) {
         let mut bytes = std::mem::take(backlog).bytes;
-        if bytes.capacity().is_power_of_two() && bytes.capacity() >= 64 << 10 {
+        if bytes.capacity() == self.connections[key].limits.ring {
             bytes.clear();
             self.spares.backlogs.put(bytes);
             self.expect_idle();

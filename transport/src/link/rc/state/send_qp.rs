@@ -12,7 +12,7 @@ use verbus_cm::{Queues, Slot};
 use verbus_proto::rc::sizes::{CONTROL_SENDS, EXTRA_SENDS};
 
 /// So many of a thread's QPs keep their tables while idle, and so never allocate.
-const ROOMY_SLOTS: Slot = 64;
+const ROOMY_SLOTS: Slot = 8;
 
 /// What has become of the tables that only a busy QP needs: see `engine::tables`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
