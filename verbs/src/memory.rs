@@ -3,7 +3,7 @@
 use std::io;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use verbus_mempool::{Keys, Pool, Registrar, Registration, SizeClass};
 
@@ -33,6 +33,7 @@ pub struct Pd {
     raw: NonNull<sys::ibv_pd>,
     device: Arc<Device>,
     is_relaxed: bool,
+    pub(crate) probe_memory: Mutex<Weak<crate::ProbeMemory>>,
 }
 
 // SAFETY: libibverbs is thread-safe.
@@ -55,6 +56,7 @@ impl Pd {
             raw: Error::non_null("ibv_alloc_pd", raw)?,
             device: Arc::clone(device),
             is_relaxed,
+            probe_memory: Mutex::default(),
         }))
     }
 

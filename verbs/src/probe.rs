@@ -3,7 +3,7 @@
 //! The READ is of one byte. An empty one would need no memory, but software iWARP ends the
 //! connection if that arrives while it is sending.
 
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 use std::{io, ptr};
 
 use verbus_mempool::{Buffer, Registration};
@@ -21,8 +21,15 @@ pub struct ProbeMemory {
 }
 
 impl ProbeMemory {
-    /// Registers the two bytes.
-    pub fn new(pd: &Arc<Pd>) -> io::Result<Arc<Self>> {
+    /// The domain's, which its connections share. It is registered if none of them has it.
+    pub fn of(pd: &Arc<Pd>) -> io::Result<Arc<Self>> {
+        let mut shared = (pd.probe_memory.lock()).unwrap_or_else(PoisonError::into_inner);
+        let memory = shared.upgrade().map_or_else(|| Self::new(pd), Ok)?;
+        *shared = Arc::downgrade(&memory);
+        Ok(memory)
+    }
+
+    fn new(pd: &Arc<Pd>) -> io::Result<Arc<Self>> {
         let buffer = Buffer::unregistered(2)?;
         let register = |offset: u64, access| {
             let start = ptr::with_exposed_provenance_mut((buffer.address() + offset) as usize);

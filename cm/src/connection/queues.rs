@@ -146,7 +146,7 @@ impl Queues {
             need,
             probe_memory: None,
         };
-        let probe_memory = self.device().is_iwarp().then(|| ProbeMemory::new(&self.pd));
+        let probe_memory = self.device().is_iwarp().then(|| ProbeMemory::of(&self.pd));
         reservation.probe_memory = probe_memory.transpose().map_err(not_locked)?;
         Ok(reservation)
     }
