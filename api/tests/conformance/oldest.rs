@@ -41,6 +41,7 @@ fn a_late_subscriber_gets_the_latest_messages_without_a_gap(fixture: &Fixture) {
         let mut source = fixture.source(&format!("{SMALL}&slow={slow}"));
         source.send(1000, 200);
         source.node.flush(TIMEOUT).unwrap();
+        fixture.let_stream_age();
         let (mut oldest, mut live) = (fixture.feed(OLDEST), fixture.feed(""));
         source.await_subscribers(2);
         oldest.read_to(1000);
@@ -61,6 +62,7 @@ fn a_relay_keeps_its_latest_messages_too(fixture: &Fixture) {
     relay.end(stream).unwrap();
     relay.flush().unwrap();
     node.flush(TIMEOUT).unwrap();
+    fixture.let_stream_age();
     let mut feed = fixture.feed(OLDEST);
     relay.wait_for_subscribers(1, TIMEOUT).unwrap();
     feed.read_stops(1);

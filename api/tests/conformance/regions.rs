@@ -14,6 +14,7 @@ conformance! {
     [Shm Tcp UdpHost Rc]:
         a_region_is_freed_though_its_message_waits_for_the_application,
         cancelled_memory_is_freed_and_its_message_comes_whole;
+    [Tcp Rc]: a_region_is_freed_when_its_peer_has_gone;
     [Tcp]: a_late_subscriber_gets_a_gap_for_just_the_messages_from_regions;
     [Tcp Rc]:
         a_large_message_is_never_copied,
@@ -271,6 +272,21 @@ fn a_region_is_freed_though_its_message_waits_for_the_application(fixture: &Fixt
         caller.ended.contains_key(&first)
     });
     assert!(caller.ended[&first].as_ref() == Ok(&whole));
+}
+
+fn a_region_is_freed_when_its_peer_has_gone(fixture: &Fixture) {
+    let ours = region(vec![7; fixture.scale(4 << 20, 200_000)]);
+    let (mut responder, mut caller) = (fixture.responder(""), fixture.connected_caller(""));
+    let ids = [(); 24].map(|()| caller.request(b"", distant()));
+    let mut replies = Vec::from(ids.map(|_| responder.take().1));
+    let late = replies.pop().unwrap();
+    for reply in replies {
+        reply.send_from(&[], &ours.span(..).unwrap()).unwrap();
+    }
+    drop(caller);
+    assert!(ours.wait(TIMEOUT));
+    late.send_from(&[], &ours.span(..).unwrap()).unwrap();
+    assert!(ours.wait(TIMEOUT));
 }
 
 fn cancelled_memory_is_freed_and_its_message_comes_whole(fixture: &Fixture) {

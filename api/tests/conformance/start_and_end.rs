@@ -69,6 +69,7 @@ fn a_late_subscriber_starts_at_the_next_message(fixture: &Fixture) {
     // With nobody there, nothing holds it back.
     (0..200).for_each(|_| source.send_unheld(fixture, 1000));
     source.node.flush(TIMEOUT).unwrap();
+    fixture.let_stream_age();
     let mut feed = fixture.feed("");
     source.await_subscribers(1);
     source.send(5, 16);

@@ -196,19 +196,12 @@ impl<B: Body> Log<B> {
         }
     }
 
-    /// Drops everything up to the newest large record before position `passed` whose body `is_done`.
-    /// Returns whether there was one.
-    pub fn forget_large(&mut self, passed: u64, is_done: impl Fn(&B) -> bool) -> bool {
-        let before = self.large.iter().take_while(|it| it.position < passed);
-        let Some(last) = before.filter(|it| is_done(&it.body)).last() else {
-            return false;
-        };
+    /// Drops everything up to the newest large record before position `passed`.
+    pub fn forget_large(&mut self, passed: u64) {
         // A mark follows each.
-        let position = last.position;
-        while self.tail().position <= position {
+        while self.large.front().is_some_and(|it| it.position < passed) {
             self.forget_oldest();
         }
-        true
     }
 
     /// Drops just the large messages before position `passed` whose bodies `is_done`, and returns
@@ -235,11 +228,6 @@ impl<B: Body> Log<B> {
     /// The retained bodies. One may be replaced by a copy.
     pub fn large_bodies(&mut self) -> impl Iterator<Item = &mut B> {
         self.large.iter_mut().map(|large| &mut large.body)
-    }
-
-    /// Whether those are more than it would keep if they were smaller.
-    pub fn is_oversized(&self) -> bool {
-        self.large_bytes > 4 * self.ring.len()
     }
 
     /// Appends a record of up to [`INLINE_LEN_MAX`] bytes, after [`Log::make_room`], and has `fill`

@@ -173,7 +173,6 @@ impl NetPublisher {
         let body = Body::of(body);
         stream.has_regions |= body.is_borrowed;
         stream.log.append_large(Kind::MESSAGE, topic, head, body);
-        network.expect_idle();
         self.appended(network, len);
     }
 

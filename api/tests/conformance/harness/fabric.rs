@@ -178,6 +178,14 @@ impl Fixture {
         self.another_on(self.fabric)
     }
 
+    /// Lets a stream grow old enough that the next subscriber counts as late. A group's member judges
+    /// that by a heartbeat, and takes itself for the older if it is slow to read one.
+    pub fn let_stream_age(&self) {
+        if self.fabric.is_group() {
+            std::thread::sleep(std::time::Duration::from_millis(500));
+        }
+    }
+
     /// The same network, at another host and port.
     pub fn at(&self, host: IpAddr, port: u16) -> Self {
         let (socket, (scheme, _)) = (

@@ -289,6 +289,7 @@ impl Network {
         }
         connection.down.get_or_insert(cause);
         (connection.offers.iter_mut()).for_each(|offers| offers.drop_access());
+        self.vacate_outbox(key);
         self.fail_access(key);
         self.unlist_reader(key);
         self.tell_service(key);

@@ -68,8 +68,6 @@ pub struct OutboundStream {
     /// Whether the log may have a message in the application's memory.
     pub has_regions: bool,
     pub stall: Stall,
-    /// The log's head when it was last looked at for being idle.
-    pub trimmed_at: u64,
     pub topics: Topics,
     pub subscriptions: Vec<SubscriberCursor>,
     /// Shorter messages may try [`OutboundStream::send_single`]. It is 0 unless there is one subscription,
@@ -300,7 +298,6 @@ impl Network {
             log,
             has_regions: false,
             stall: Stall::default(),
-            trimmed_at: 0,
             topics: Topics::default(),
             subscriptions: Vec::new(),
             single_below: 0,

@@ -63,7 +63,7 @@ impl Outbox {
         (self.backoff).note(!self.is_empty() && fabric.is_coalescing(link));
         if self.log.has_large() {
             // Nothing is sent twice, and the link keeps what it still needs.
-            self.log.forget_large(self.cursor.at().position, |_| true);
+            self.log.forget_large(self.cursor.at().position);
         }
         frames
     }
@@ -116,6 +116,10 @@ impl Network {
         header: &[u8],
         body: &Span,
     ) -> bool {
+        if self.connections[key].down.is_some() {
+            // A reply goes nowhere, and a request may go elsewhere.
+            return self.connections[key].service.is_some();
+        }
         let mut start = [0; HEAD_MAX];
         start[..8 * N].copy_from_slice(head.map(u64::to_le_bytes).as_flattened());
         start[8 * N..][..header.len()].copy_from_slice(header);
@@ -206,6 +210,16 @@ impl Network {
         copy_regions(&mut outbox.log, once(&mut outbox.cursor), &self.pool, terms);
         outbox.stall = Stall::default();
         Some(())
+    }
+
+    /// Frees the regions of a connection that is down. A client may take its requests back.
+    pub fn vacate_outbox(&mut self, key: usize) {
+        let connection = &mut self.connections[key];
+        connection.outbox.take_if(|_| connection.service.is_some());
+        if let Some(outbox) = connection.outbox.as_deref_mut() {
+            let terms = ([connection.id, 0, 0], connection.limits.pool);
+            copy_regions(&mut outbox.log, once(&mut outbox.cursor), &self.pool, terms);
+        }
     }
 
     /// Lets other connections have this one's outbox, if that is empty.

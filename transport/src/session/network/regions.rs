@@ -1,4 +1,4 @@
-//! Letting go of the large messages in a log, before newer ones push them out.
+//! Letting go of the application's memory in a log, before newer messages push it out.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -7,7 +7,6 @@ use verbus_mempool::large::{LargePool, Recipients};
 use verbus_proto::stream::cursor::Cursor;
 use verbus_proto::stream::log::Log;
 
-use super::Network;
 use super::outbound::OutboundStream;
 use super::pump::Body;
 use crate::config::Slow;
@@ -123,24 +122,5 @@ impl OutboundStream {
         );
         let cursors = self.subscriptions.iter_mut().map(|it| &mut it.cursor);
         copy_regions(&mut self.log, cursors, pool, terms);
-    }
-
-    /// Forgets large messages beyond the log's usual share, if nothing has been sent since the last
-    /// call. Returns whether to call again.
-    fn trim(&mut self) -> bool {
-        let head = self.log.head().position;
-        if std::mem::replace(&mut self.trimmed_at, head) == head && self.log.is_oversized() {
-            self.log
-                .forget_large(self.passed(), |body| body.span.is_unused());
-        }
-        self.log.is_oversized()
-    }
-}
-
-impl Network {
-    /// Trims the logs of idle streams, and returns whether any may have more to give back.
-    pub fn trim_streams(&mut self) -> bool {
-        let streams = self.streams.iter_mut();
-        streams.fold(false, |any, (_, stream)| stream.trim() | any)
     }
 }

@@ -176,12 +176,7 @@ impl Network {
         let spares = &mut self.spares;
         spares.busy = busy;
         let has_busy = !spares.busy.is_empty();
-        if spares.outboxes.trim()
-            | spares.backlogs.trim()
-            | spares.inboxes.trim()
-            | self.trim_streams()
-            || has_busy
-        {
+        if spares.outboxes.trim() | spares.backlogs.trim() | spares.inboxes.trim() || has_busy {
             self.expect_idle();
         }
     }
