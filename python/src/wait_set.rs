@@ -6,6 +6,7 @@ use std::time::Duration;
 use pyo3::prelude::*;
 use verbus::Waitable;
 
+use crate::client::Client;
 use crate::doorbell::waitable;
 use crate::errors::{failed, is_of, raise};
 use crate::local::{Local, without_gil};
@@ -80,7 +81,7 @@ impl WaitSet {
     }
 
     /// Waits until some handles are ready, and returns them. The list is empty after `timeout`
-    /// seconds. A handle comes again until it has been read dry.
+    /// seconds. A handle comes again until it has been read dry, but a client's futures get their ends here.
     #[pyo3(signature = (timeout=None))]
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Vec<Py<PyAny>>> {
         let mut limit = Timeout::new(timeout)?;
@@ -97,7 +98,16 @@ impl WaitSet {
                 let mut seen = std::collections::HashSet::new();
                 let once = keys.iter().filter(|key| seen.insert(**key));
                 let objects = once.filter_map(|key| members.objects.get(key));
-                return Ok(objects.map(|it| it.clone_ref(py)).collect());
+                let ready = Vec::from_iter(objects.map(|it| it.clone_ref(py)));
+                drop(members);
+                // Only its futures poll a client, and it would stay ready if it had none.
+                for client in ready
+                    .iter()
+                    .filter_map(|it| it.bind(py).cast::<Client>().ok())
+                {
+                    client.get().0.get()?.collect(py, |_| ());
+                }
+                return Ok(ready);
             }
         }
     }

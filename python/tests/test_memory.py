@@ -250,6 +250,17 @@ def test_a_wait_set_returns_the_ready_handles(node, source, feed):
     assert waits.remove(servers[77]) and waits.wait(0) == []
 
 
+def test_a_client_in_a_wait_set_is_not_ready_for_ever(node):
+    waits, server = node.wait_set(), node.server("s")
+    waits.add(client := node.client("s"))
+    assert waits.wait(TIMEOUT) == [client]
+    assert any(waits.wait(0) == [] for _ in range(100))
+    client.wait_for_server(TIMEOUT)
+    future = client.request(b"")
+    server.receive(TIMEOUT).reply(b"done")
+    assert waits.wait(TIMEOUT) == [client] and future.result() == b"done"
+
+
 @pytest.mark.parametrize("address", ["shm://memory?grace=0", "tcp://127.0.0.1:0?grace=0"])
 def test_asyncio_has_the_same(address):
     async def serve(server, waits, exposed):
