@@ -3,19 +3,17 @@
 //! A link takes one only while it has bytes to keep. The pool grows by chunks to what the links hold
 //! at once, which their windows bound, and unmaps the chunks that go unused.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use verbus_mempool::{Buffer, Pool, SizeClass, Unregistered};
 use verbus_proto::retransmit::packet::MTU_MAX;
 
 use super::Frame;
 use crate::runtime::clock::in_step;
+use crate::runtime::pool::IDLE_PERIOD;
 
 /// The longest buffer.
 pub const BUFFER_LEN_MAX: usize = 64 << 10;
-
-/// Memory that no link has needed for this long is given back.
-pub const IDLE_PERIOD: Duration = Duration::from_secs(1);
 
 /// The size of each class's buffers, and how many make a chunk.
 const CLASSES: [(usize, usize); 5] = [

@@ -8,7 +8,7 @@ use verbus_mempool::large::LargePool;
 use super::Runtime;
 use super::control::{Next, Task, Turn};
 
-/// Memory goes back after a few of these without use.
+/// How often a thread's pools and spares give back what has gone unused.
 pub(crate) const IDLE_PERIOD: Duration = Duration::from_secs(1);
 
 struct Trimmer(Weak<LargePool>);

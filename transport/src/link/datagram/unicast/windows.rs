@@ -13,10 +13,10 @@ use verbus_proto::retransmit::WindowMemory;
 use verbus_proto::retransmit::packet::MTU_MAX;
 
 use super::UnicastFabric;
-use crate::link::buffers::IDLE_PERIOD;
 use crate::link::datagram::Unicast;
 use crate::link::{Frame, LinkId};
 use crate::runtime::clock::in_step;
+use crate::runtime::pool::IDLE_PERIOD;
 
 /// Up to this many links may each have their own. More take it from those that have settled.
 const HOLDERS_UNSHARED: usize = 16;
