@@ -206,11 +206,7 @@ impl CatchUp {
     /// Does what is due at `wall`, the caller's time. Call [`Self::next_request`] afterwards.
     pub fn step(&mut self, wall: Nanos, live: Option<&mut dyn View>) {
         let passed = wall.saturating_sub(std::mem::replace(&mut self.wall, wall));
-        self.now += passed.min(if self.is_idle() {
-            PAUSE_IDLE
-        } else {
-            PAUSE_MAX
-        });
+        self.now += passed.min(self.longest_pause());
         self.needs_step = false;
         if self.now >= self.next_round_at && !self.archives.is_in_round() {
             if self.behind.is_empty() && !self.is_paging() || self.reads_live {
@@ -231,10 +227,21 @@ impl CatchUp {
             self.review_all();
         }
         self.settle();
+        // A round of an idle subscriber may have found a stream to wait for.
+        self.next_round_at = self.next_round_at.min(self.now + self.longest_pause());
     }
 
     fn is_idle(&self) -> bool {
         self.is_caught_up && self.waiting.is_empty() && self.behind.is_empty()
+    }
+
+    /// Between rounds, and between steps. The clock leaves out any more, so [`Self::due`] keeps to it.
+    fn longest_pause(&self) -> Nanos {
+        if self.is_idle() {
+            PAUSE_IDLE
+        } else {
+            PAUSE_MAX
+        }
     }
 
     /// Asks the archives soon, and often at first.
@@ -248,7 +255,7 @@ impl CatchUp {
         let round = (!self.archives.is_in_round()).then_some(self.next_round_at);
         let all = [round, self.archives.due(), self.held_until];
         let due = all.into_iter().flatten().min().unwrap_or(Nanos::MAX);
-        self.wall + due.saturating_sub(self.now).min(PAUSE_IDLE)
+        self.wall + due.saturating_sub(self.now).min(self.longest_pause())
     }
 
     /// Hands over up to `limit` queued items, until `deliver` returns false. Returns how many.

@@ -19,6 +19,8 @@ use crate::Outcome;
 
 /// Publishers and faults stop after this many steps of a millisecond.
 const BUSY_STEPS: u64 = 2000;
+/// After those, it waits at most for an archive's outage and an idle subscriber's next round.
+const STALL_STEPS_MAX: u64 = 2000;
 /// Longer than any outage, so that nothing that an archive has may be lost.
 const TIMEOUT: Nanos = 3000 * MILLISECOND;
 
@@ -71,6 +73,7 @@ pub fn run(seed: u64) -> Outcome {
     };
     run.archives.iter_mut().for_each(Archive::restart);
     let (kept, mut subscriber) = ([u64::MAX, 20][run.rng.usize(..2)], None);
+    let mut moved_at = BUSY_STEPS;
     for now in 0.. {
         run.now = now;
         run.publish();
@@ -82,7 +85,12 @@ pub fn run(seed: u64) -> Outcome {
         let Some(it) = subscriber.as_mut().filter(|it| it.wakes_at <= now) else {
             continue;
         };
+        let before = run.oracle.outcome.delivered + run.oracle.outcome.lost;
         run.poll(it);
+        if run.oracle.outcome.delivered + run.oracle.outcome.lost > before {
+            assert!(now < moved_at + STALL_STEPS_MAX, "it stalls at {moved_at}");
+            moved_at = moved_at.max(now);
+        }
         // With optional archives, streams that had finished before a restart do not make it done.
         let is_idle = mode == 3 && now > BUSY_STEPS + 5000 && it.catch_up.is_caught_up();
         if now > BUSY_STEPS + 2500 && it.catch_up.is_done() || is_idle {
