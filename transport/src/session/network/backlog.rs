@@ -67,7 +67,7 @@ impl Network {
     #[cold]
     pub fn free_backlog(&mut self, key: usize, backlog: &mut Backlog) {
         let mut bytes = std::mem::take(backlog).bytes;
-        if bytes.capacity() == self.connections[key].limits.ring {
+        if bytes.capacity() >= self.connections[key].limits.ring {
             bytes.clear();
             self.spares.backlogs.put(bytes);
             self.expect_idle();
@@ -127,7 +127,8 @@ impl Network {
         let frame = connection.inbox.front()?.bytes();
         let (bytes, len) = (&mut connection.backlog.bytes, frame.len());
         if bytes.capacity() == 0 {
-            *bytes = self.spares.backlogs.take(|_| true).unwrap_or_default();
+            let suits = |spare: &Vec<u8>| spare.capacity() >= connection.limits.ring;
+            *bytes = self.spares.backlogs.take(suits).unwrap_or_default();
         }
         if len > bytes.capacity() - bytes.len() {
             memory::reserve(bytes, (bytes.len() + len).next_power_of_two()).ok()?;
