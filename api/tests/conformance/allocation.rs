@@ -15,27 +15,32 @@ const NUMBER: Schema<u64, Plain> = Schema::new("number");
 const LENS: [usize; 5] = [0, 32, 3000, 20_000, 100_000];
 
 /// Longer than the period of every timer, so that they are counted too.
-const SPELL: Duration = Duration::from_millis(600);
+const SPELL: Duration = Duration::from_millis(1100);
+
+/// A pool grows at a new peak, which a stall of the machine can bring after the warm-up.
+const PEAKS_MAX: usize = 2;
 
 /// Warms up with `round`, then counts this thread's allocations over a spell of it.
 #[track_caller]
 pub fn assert_steady(nodes: [&WatchedNode; 2], mut round: impl FnMut()) {
-    let mut spell = || {
+    let mut spell = |length| {
         let (start, before) = (Instant::now(), thread_allocations());
         (0..30).for_each(|_| round());
-        while start.elapsed() < SPELL {
+        while start.elapsed() < length {
             round();
         }
         thread_allocations() - before
     };
-    spell();
+    spell(SPELL / 4);
+    let mut peaks = Vec::with_capacity(PEAKS_MAX + 1);
     let events = || nodes.map(|node| node.events().len());
     // An event, such as a slow peer when the machine stalls, is allocated and is not steady state.
-    repeat_until("a spell without events", || {
-        let (before, allocations) = (events(), spell());
+    repeat_until("a spell without events or allocations", || {
+        let (before, allocations) = (events(), spell(SPELL));
         let is_steady = events() == before;
-        assert!(!is_steady || allocations == 0, "{allocations} allocations");
-        is_steady
+        peaks.extend((is_steady && allocations > 0).then_some(allocations));
+        assert!(peaks.len() <= PEAKS_MAX, "{peaks:?} allocations");
+        is_steady && allocations == 0
     });
     let before = thread_allocations();
     drop(std::hint::black_box(Box::new(0)));

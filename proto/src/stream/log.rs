@@ -97,7 +97,7 @@ impl<B: Body> Log<B> {
             head,
             limit: 0,
             marks,
-            large: VecDeque::new(),
+            large: VecDeque::with_capacity(STEPS as usize),
             large_bytes: 0,
             joins: 0,
         }
