@@ -176,6 +176,7 @@ fn thousands_of_topics_keep_their_names_for_early_and_late_subscribers(fixture: 
         // A new subscriber starts from what is on the wire, which may lag behind what was accepted.
         source.node.flush(TIMEOUT).unwrap();
     }
+    fixture.let_stream_age();
     let late = subscribe();
     source.await_subscribers(2);
     for (publisher, topic) in publishers.iter_mut().zip(&topics).rev() {

@@ -178,12 +178,10 @@ impl Fixture {
         self.another_on(self.fabric)
     }
 
-    /// Lets a stream grow old enough that the next subscriber counts as late. A group's member judges
-    /// that by a heartbeat, and takes itself for the older if it is slow to read one.
+    /// Lets a stream outlive the default `grace`, so that the next subscriber counts as late. One that
+    /// takes about as long to connect as the stream is old is taken for the older of the two.
     pub fn let_stream_age(&self) {
-        if self.fabric.is_group() {
-            std::thread::sleep(std::time::Duration::from_millis(500));
-        }
+        std::thread::sleep(std::time::Duration::from_millis(500));
     }
 
     /// The same network, at another host and port.
