@@ -69,7 +69,7 @@ impl Node {
 
     /// The session that its publishers are a mirror of: `?mirror=`.
     pub fn mirror(&self) -> Option<String> {
-        self.0.address().options.mirror
+        self.0.address().options.mirror.clone()
     }
 
     /// Gives a mirror's first message this number, as `?first=` does, for a program that learns it

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::sync::Arc;
 
 use super::options::{self, Options, Slow};
 
@@ -117,8 +118,8 @@ pub struct Address {
     pub name: String,
     /// The host and port. The host is unspecified for `shm://`, and until a name is looked up.
     pub socket: SocketAddr,
-    /// The query, with defaults filled in.
-    pub options: Options,
+    /// The query, with defaults filled in. Shared, since each peer holds several copies of an address.
+    pub options: Arc<Options>,
     pub(super) query: String,
     /// Whether `name` has yet to be looked up.
     pub(crate) is_unresolved: bool,
@@ -208,7 +209,7 @@ impl Address {
             Scheme::Udp if is_group() => Scheme::UdpMulticast,
             other => other,
         };
-        let options = Options::parse(scheme, query)?;
+        let options = Arc::new(Options::parse(scheme, query)?);
         let is_unicast = scheme != Scheme::Shm && !scheme.is_group();
         let is_unresolved = may_defer && is_unicast && is_host_name(name);
         let socket = match is_unresolved || scheme == Scheme::Shm {

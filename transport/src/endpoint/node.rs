@@ -151,7 +151,7 @@ impl Node {
             is_relay: first_topic.is_none(),
             mirror: self.mirror.of_session(first_topic.is_none())?,
         };
-        let Options { ring, history, .. } = self.state.address.options;
+        let Options { ring, history, .. } = *self.state.address.options;
         self.check_heap("ring", 2 * ring)?;
         if self.state.address.scheme.is_group() {
             self.check_heap("history", 2 * ring + history / 2 * 3)?;

@@ -93,7 +93,7 @@ pub struct Client {
     pub(super) looked: Cell<Nanos>,
     pub(super) connections: Slab<LaneConnection>,
     /// In the order of the address's list.
-    pub(super) servers: Vec<ListedServer>,
+    pub(super) servers: Box<[ListedServer]>,
     /// The keys that stay with a server while these requests are in flight there.
     pub(super) pinned: HashMap<u64, Vec<u64>>,
     pub(super) poll_turn: usize,
@@ -131,6 +131,7 @@ impl Client {
         service: &str,
     ) -> Result<Self, Error> {
         let dial = |member| ListedServer::dial(reactor, &listed, &member, service);
+        let servers: Result<Box<[_]>, _> = address.members().map(dial).collect();
         Ok(Self {
             pending: Pending::new(address.options.in_flight, 0),
             earliest: NEVER,
@@ -138,7 +139,7 @@ impl Client {
             opening_ends: NEVER,
             looked: Cell::new(0),
             connections: Slab::with_capacity(1),
-            servers: address.members().map(dial).collect::<Result<_, _>>()?,
+            servers: servers?,
             pinned: HashMap::default(),
             poll_turn: 0,
             unsent: VecDeque::new(),

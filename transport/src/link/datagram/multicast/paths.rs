@@ -151,7 +151,7 @@ impl<P: Multicast> Paths<P> {
         Ok(Self {
             each: each.collect::<Result<_>>()?,
             request_id,
-            options: options.clone(),
+            options: Options::clone(options),
             may_drop: address.asks_to_drop(),
             row: counters.row(),
             counters,

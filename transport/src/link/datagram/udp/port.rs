@@ -121,7 +121,7 @@ impl Multicast for UdpPort {
                 check_at: Instant::now() + CHECK_INTERVAL,
                 first: interface.clone(),
                 wanted: wanted.map(Into::into),
-                options: options.clone(),
+                options: Options::clone(options),
                 role,
                 is_needed: false,
             }),

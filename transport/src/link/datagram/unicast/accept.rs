@@ -1,5 +1,6 @@
 //! The listening end of the handshake, and packets that belong to no link.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use verbus_proto::half_open::{Admission, BUSY, HalfOpen};
@@ -50,7 +51,7 @@ pub(super) struct UnicastListen {
     /// Random, so that a dialler can tell a restarted listener from the one that it knew.
     key: u64,
     service_id: ServiceId,
-    options: Options,
+    options: Arc<Options>,
     /// Accepted links that have brought no frame yet.
     half_open: HalfOpen<LinkId, Host>,
 }
