@@ -50,9 +50,10 @@ impl Archive {
         }
     }
 
-    pub fn has(&self, stream: usize, count: u64) -> bool {
+    /// Whether it keeps a message, and had it by `time`.
+    pub fn had(&self, stream: usize, count: u64, time: u64) -> bool {
         let is_it = |it: &Record| (it.stream, it.count, it.is_lost) == (stream, count, false);
-        self.log[self.deleted..].iter().any(is_it)
+        (self.log[self.deleted..].iter()).any(|it| is_it(it) && it.time <= time)
     }
 
     /// A stream's first message at or after `point`.

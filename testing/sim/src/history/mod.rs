@@ -75,7 +75,7 @@ pub fn run(seed: u64) -> Outcome {
     let (kept, mut subscriber) = ([u64::MAX, 20][run.rng.usize(..2)], None);
     let mut moved_at = BUSY_STEPS;
     for now in 0.. {
-        run.now = now;
+        (run.now, run.oracle.now) = (now, now);
         run.publish();
         run.store(kept, now < joins_at && mode > 1);
         if now == joins_at {
@@ -234,7 +234,7 @@ impl Run {
     }
 
     fn check(&mut self) {
-        let is_kept = |stream, count| self.archives.iter().any(|it| it.has(stream, count));
+        let is_kept = |stream, count, at| self.archives.iter().any(|it| it.had(stream, count, at));
         for (index, stream) in self.streams.iter().enumerate() {
             let heard = self.oracle.streams.entry(index).or_default();
             let start = (self.starts.as_ref()).and_then(|it| it.get(index).copied());
@@ -253,16 +253,16 @@ impl Run {
                 "before the start"
             );
             for count in start..stream.len {
-                let (is_lost, is_wanted) = (
-                    heard.lost.contains(&count),
+                let (lost_at, is_wanted) = (
+                    heard.lost.get(&count),
                     self.filter.wants(stream.topic(count)),
                 );
                 assert!(
-                    !is_wanted || is_lost || heard.messages.contains(&count),
+                    !is_wanted || lost_at.is_some() || heard.messages.contains(&count),
                     "{count} of {stream:?} is missing"
                 );
                 assert!(
-                    !is_lost || !is_kept(index, count),
+                    lost_at.is_none_or(|at| !is_kept(index, count, *at)),
                     "{count} of {stream:?} is a needless gap"
                 );
             }

@@ -13,13 +13,15 @@ pub struct Receipts {
     /// No message may come again before this one.
     pub next: u64,
     pub messages: BTreeSet<u64>,
-    pub lost: BTreeSet<u64>,
+    /// Each with the step at which it was reported.
+    pub lost: BTreeMap<u64, u64>,
     pub has_ended: bool,
 }
 
 #[derive(Debug, Default)]
 pub struct Oracle {
     pub streams: BTreeMap<usize, Receipts>,
+    pub now: u64,
     pub markers: u64,
     pub outcome: Outcome,
 }
@@ -56,7 +58,9 @@ impl Oracle {
                         .is_some_and(|end| end <= stream.len),
                     "{item:?} of {stream:?}"
                 );
-                heard.lost.extend(first..first + count);
+                heard
+                    .lost
+                    .extend((first..first + count).map(|it| (it, self.now)));
                 self.outcome.lost += count;
                 (first, count)
             }
