@@ -3,6 +3,7 @@
 #[cfg(feature = "rdma")]
 mod bare;
 mod floods;
+mod long_records;
 #[cfg(feature = "rdma")]
 mod slots;
 #[cfg(feature = "rdma")]
