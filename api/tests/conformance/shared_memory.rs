@@ -46,6 +46,7 @@ fn sixty_four_subscribers_fit_and_the_next_waits_for_a_slot(fixture: &Fixture) {
         let mut source = fixture.source("");
         let mut feeds: Vec<_> = (0..64).map(|_| fixture.feed("")).collect();
         source.await_subscribers(64);
+        fixture.let_stream_age();
         let mut extra = fixture.feed("");
         assert_says(
             &extra.node.take_warning(ErrorKind::Refused),

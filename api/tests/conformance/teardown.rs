@@ -122,6 +122,7 @@ fn peers_that_connect_and_die_leave_nothing_behind(fixture: &Fixture) {
     fixture.alone(|fixture, _| {
         let options = &format!("ring=64KiB&{}", fixture.short_liveness());
         let (mut source, mut responder) = (fixture.source(options), fixture.responder(options));
+        fixture.let_stream_age();
         let mut cycle = || {
             let mut child = fixture.spawn(connect_and_hold, "");
             source.await_subscribers(PAIRS);

@@ -1,12 +1,17 @@
 //! Publishers and subscribers come and go.
 
 use std::sync::mpsc;
+use std::thread::sleep;
+use std::time::Duration;
 
 use verbus::Event;
 use verbus_lab::namespaces::{host, in_private_network, sh};
 use verbus_lab::wait_for;
 
 use crate::support::{GROUP, Reader, TIMEOUT, Tally, await_event, node, publish, publish_all};
+
+/// A subscriber that takes as long to read a heartbeat as the stream is old counts as early.
+const AGE: Duration = Duration::from_millis(500);
 
 #[test]
 fn a_late_subscriber_starts_live_or_from_the_oldest_and_learns_earlier_topics() {
@@ -15,6 +20,7 @@ fn a_late_subscriber_starts_live_or_from_the_oldest_and_learns_earlier_topics() 
         let topic = |number| node.publisher(&format!("topic.{number}")).unwrap();
         (0..2000).for_each(|number| publish(&mut topic(number), number..number + 1, 8));
         node.flush(TIMEOUT).unwrap();
+        sleep(AGE);
         let (mut live, mut oldest) = (Reader::new(GROUP, ""), Reader::new(GROUP, "join=oldest"));
         topic(0).wait_for_subscribers(2, TIMEOUT).unwrap();
         publish(&mut topic(1234), 2000..2001, 8);
@@ -41,6 +47,7 @@ fn the_oldest_message_is_a_whole_one_even_if_the_history_starts_inside_another()
         let mut publisher = node.publisher("t").unwrap();
         publish(&mut publisher, 0..100, 10_000);
         node.flush(TIMEOUT).unwrap();
+        sleep(AGE);
         let mut reader = Reader::new(GROUP, "join=oldest");
         publisher.wait_for_subscribers(1, TIMEOUT).unwrap();
         node.close().unwrap();
