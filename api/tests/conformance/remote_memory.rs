@@ -22,6 +22,7 @@ conformance! {
     [Tcp UdpHost Rc]:
         revoking_does_not_wait_for_ever_for_a_frozen_peer,
         a_server_that_does_not_read_still_holds_its_client_back_and_can_get;
+    [Shm]: many_short_transfers_arrive_while_the_owner_polls;
     [Tcp]: an_idle_connection_gives_back_what_a_large_batch_took;
     host:
         a_remote_needs_one_connection,
@@ -398,6 +399,30 @@ fn transfers_allocate_nothing_in_steady_state(fixture: &Fixture) {
             (remote.wait_for(remote.batch(puts).unwrap(), TIMEOUT)).unwrap();
         }
     });
+}
+
+/// A batch then goes partly by the device, and partly through the ring.
+fn many_short_transfers_arrive_while_the_owner_polls(fixture: &Fixture) {
+    const COUNT: usize = 600;
+    let _owner = fixture.serve(1, "wait=spin", |_| {
+        let (mut memory, mut exposures) = (region(vec![0; COUNT * 24]), Vec::new());
+        move |_: verbus::Payload<'_>, reply: verbus::Reply| {
+            exposures.push(expose(&reply.remote(), &mut memory, Access::ReadWrite));
+            reply.send(&exposures[0].token().to_bytes()).unwrap();
+        }
+    });
+    let mut caller = fixture.connected_caller("");
+    let token = Token::from_bytes(&caller.call(b"").unwrap()).unwrap();
+    let (remote, mut back) = (caller.client.remote().unwrap(), region(vec![0; COUNT * 24]));
+    let cells = || (0..COUNT).map(|index| index * 24..index * 24 + 24);
+    for round in 0..50 {
+        let sent = region(payload(round, COUNT * 24));
+        let puts = cells().map(|it| Transfer::put(token, it.start, sent.span(it).unwrap()));
+        (remote.wait_for(remote.batch(puts).unwrap(), TIMEOUT)).unwrap();
+        let gets = cells().map(|it| Transfer::get(token, it.start, back.span_mut(it).unwrap()));
+        (remote.wait_for(remote.batch(gets).unwrap(), TIMEOUT)).unwrap();
+        assert!(free(&mut back) == sent.get().unwrap(), "round {round}");
+    }
 }
 
 fn an_idle_connection_gives_back_what_a_large_batch_took(fixture: &Fixture) {

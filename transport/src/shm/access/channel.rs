@@ -45,6 +45,12 @@ const COPIED_MIN: usize = 64 << 10;
 /// Below this, one system call is over before two ends would be under way.
 const PIPELINED_LEN_MIN: usize = 128 << 10;
 
+/// Up to this, a system call costs more than both ends' copies, so the ring is faster for many.
+const SHORT_LEN_MAX: usize = 4 << 10;
+
+/// A round's first few still take the device, which is as quick and does not depend on the owner.
+const CALLS_BEFORE_RING: usize = 8;
+
 /// An application's thread counts as polling for this long after it has.
 const POLLING_FOR: Nanos = 20_000;
 
@@ -91,6 +97,8 @@ pub(super) struct RingChannel {
     pub kept: Vec<Span>,
     /// What the device may still copy in this round.
     allowance: usize,
+    /// How many calls it has made in this round.
+    calls: usize,
     /// Whether operations wait that must not be held up by data.
     is_urgent: bool,
     /// Whether the last message that this round read was full, so that another will follow.
@@ -123,6 +131,7 @@ impl RingChannel {
             process,
             kept: Vec::new(),
             allowance: 0,
+            calls: 0,
             is_urgent: false,
             expects_more: false,
             is_unfinished: false,
@@ -169,7 +178,7 @@ impl RingChannel {
     /// Gives `machine` what has come, and has it start and send what it can. Returns whether
     /// anything happened.
     pub fn round(&mut self, machine: &mut Machine) -> Result<bool, Malformed> {
-        (self.expects_more, self.is_unfinished) = (false, false);
+        (self.expects_more, self.is_unfinished, self.calls) = (false, false, 0);
         let has_input = self.has_input();
         if has_input && let Some(mut reader) = self.reader.take() {
             let outcome = self.read(&mut reader, machine);
@@ -264,7 +273,8 @@ impl Channel for RingChannel {
         else {
             return Started::Unable;
         };
-        if local.len() >= PIPELINED_LEN_MIN && is_polling(memory) {
+        let is_one_of_many = local.len() <= SHORT_LEN_MAX && self.calls >= CALLS_BEFORE_RING;
+        if (local.len() >= PIPELINED_LEN_MIN || is_one_of_many) && is_polling(memory) {
             return Started::Unable;
         } else if self.allowance == 0 {
             self.is_unfinished = true;
@@ -284,7 +294,7 @@ impl Channel for RingChannel {
             return Started::Unable;
         }
         count_copy(&self.row, len);
-        self.allowance = self.allowance.saturating_sub(len);
+        (self.allowance, self.calls) = (self.allowance.saturating_sub(len), self.calls + 1);
         match len < local.len() {
             true => Started::Partly(len),
             false => Started::Done,
