@@ -80,7 +80,10 @@ fn each_lane_and_each_listed_server_uses_what_it_can(fixture: &Fixture) {
     let list = format!("{},{}?{LOCAL}", fixture.address, plain.socket);
     let node = Context::new().unwrap().node(&list).unwrap();
     let mut client = node.client(SERVICE).unwrap();
-    assert_eq!(client.wait_for_server(TIMEOUT), Ok(2));
+    // On a busy machine the client may turn to the second server for a while.
+    repeat_until("the first server", || {
+        client.wait_for_server(TIMEOUT) == Ok(2)
+    });
     for (key, len) in [(0, 8), (1, 100_000)] {
         let reply = client
             .set_key(Some(key))
