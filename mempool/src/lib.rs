@@ -4,6 +4,7 @@
 
 pub mod biased_lock;
 mod buffer;
+mod claims;
 pub mod fork;
 pub mod large;
 mod pool;

@@ -4,7 +4,6 @@
 //! The owner sees the bytes only while no span could disturb that.
 
 use std::any::{Any, TypeId};
-use std::collections::VecDeque;
 use std::io;
 use std::ops::{Deref, DerefMut, Range};
 use std::ptr::NonNull;
@@ -12,6 +11,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
+
+use crate::claims::{Claim, Claims};
 
 /// What each kind of use adds to [`UserMemory::uses`].
 const READER: u64 = 1;
@@ -31,8 +32,6 @@ pub struct UserMemory {
     len: usize,
     is_writable: bool,
     uses: AtomicU64,
-    /// How many of those are [`Kept`].
-    kept: AtomicU64,
     is_pooled: bool,
     /// What the readers have, and the writers.
     claims: Mutex<[Claims; 2]>,
@@ -40,34 +39,6 @@ pub struct UserMemory {
     waiter: Mutex<Option<Waker>>,
     /// From a box. A pointer, since moving a box would invalidate `start` if that lies inside it.
     holder: Holder,
-}
-
-/// The ranges that the owner has lent. One is in use while any span shares it, and is then reused.
-#[derive(Default)]
-struct Claims(VecDeque<Arc<Range<usize>>>);
-
-impl Claims {
-    fn overlap(&mut self, range: &Range<usize>) -> bool {
-        self.0.iter_mut().any(|claim| {
-            claim.start.max(range.start) < claim.end.min(range.end) && Arc::get_mut(claim).is_none()
-        })
-    }
-
-    fn add(&mut self, range: Range<usize>) -> Arc<Range<usize>> {
-        // Two tries, so that one which stays in use does not make the list grow.
-        for _ in 0..self.0.len().min(2) {
-            self.0.rotate_left(1);
-            if let Some(claim) = self.0.back_mut()
-                && let Some(unused) = Arc::get_mut(claim)
-            {
-                *unused = range;
-                return Arc::clone(claim);
-            }
-        }
-        let claim = Arc::new(range);
-        self.0.push_back(Arc::clone(&claim));
-        claim
-    }
 }
 
 struct Holder(NonNull<dyn Any + Send>);
@@ -167,7 +138,6 @@ impl Owner {
             len: bytes.len(),
             is_writable,
             uses: AtomicU64::new(0),
-            kept: AtomicU64::new(0),
             is_pooled: TypeId::of::<M>() == TypeId::of::<crate::large::Pages>(),
             claims: Mutex::default(),
             has_waiter: AtomicBool::new(false),
@@ -223,16 +193,20 @@ impl Owner {
     fn lend(&self, range: Range<usize>, kind: u64) -> Option<Span> {
         let other = if kind == READER { WRITER } else { READER };
         (!self.is_lent(&range, other)).then(|| {
-            let claim = lock(&self.0.claims)[usize::from(kind == WRITER)].add(range.clone());
+            let claims = &mut lock(&self.0.claims)[usize::from(kind == WRITER)];
+            let claim = claims.add(range.clone(), !self.has_any(kind));
             Span::new(&self.0, claim, range, kind)
         })
+    }
+
+    fn has_any(&self, kind: u64) -> bool {
+        !(self.0.uses.load(Acquire) / kind).is_multiple_of(WRITER)
     }
 
     /// Whether a span of that kind has any of `range`.
     fn is_lent(&self, range: &Range<usize>, kind: u64) -> bool {
         // The count falls first, and whoever has seen that must not then be refused.
-        !(self.0.uses.load(Acquire) / kind).is_multiple_of(WRITER)
-            && lock(&self.0.claims)[usize::from(kind == WRITER)].overlap(range)
+        self.has_any(kind) && lock(&self.0.claims)[usize::from(kind == WRITER)].overlap(range)
     }
 
     /// The bytes in `range`, unless a span may write any of them.
@@ -291,7 +265,7 @@ impl Owner {
 /// A range of memory that is in use until this and its clones are dropped.
 pub struct Span {
     memory: Arc<UserMemory>,
-    claim: Arc<Range<usize>>,
+    claim: Arc<Claim>,
     offset: usize,
     len: usize,
     /// `READER` or `WRITER`.
@@ -300,12 +274,7 @@ pub struct Span {
 
 #[allow(clippy::len_without_is_empty, reason = "nobody asks")]
 impl Span {
-    fn new(
-        memory: &Arc<UserMemory>,
-        claim: Arc<Range<usize>>,
-        range: Range<usize>,
-        kind: u64,
-    ) -> Self {
+    fn new(memory: &Arc<UserMemory>, claim: Arc<Claim>, range: Range<usize>, kind: u64) -> Self {
         assert!(range.start <= range.end && range.end <= memory.len);
         // Only spans that are forgotten could make the counts run into each other.
         if memory.uses.fetch_add(kind, Relaxed) & (1 << 31 | 1 << 63) != 0 {
@@ -361,7 +330,7 @@ impl Span {
 
     /// Marks it as only held.
     pub fn keep(self) -> Kept {
-        self.memory.kept.fetch_add(1, Relaxed);
+        self.claim.kept.fetch_add(1, Relaxed);
         Kept(self)
     }
 
@@ -404,10 +373,10 @@ impl Span {
 pub struct Kept(Span);
 
 impl Kept {
-    /// Whether all the spans of its memory are such.
+    /// Whether all the spans that came from the same lending are such.
     pub fn is_unused(&self) -> bool {
-        let memory = &self.0.memory;
-        memory.uses.load(Acquire) <= memory.kept.load(Relaxed)
+        // The memory's list has one reference.
+        Arc::strong_count(&self.0.claim) - 1 <= self.0.claim.kept.load(Relaxed)
     }
 }
 
@@ -428,7 +397,7 @@ impl Clone for Kept {
 
 impl Drop for Kept {
     fn drop(&mut self) {
-        self.0.memory.kept.fetch_sub(1, Relaxed);
+        self.0.claim.kept.fetch_sub(1, Relaxed);
     }
 }
 

@@ -10,6 +10,7 @@ conformance! {
     every: a_message_is_the_same_however_it_is_sent_and_received;
     unicast:
         requests_and_replies_go_between_regions_and_from_loans,
+        a_part_that_was_sent_can_be_changed_while_another_is_posted,
         two_ends_can_each_wait_for_their_send_before_they_poll;
     [Shm Tcp UdpHost Rc]:
         a_region_is_freed_though_its_message_waits_for_the_application,
@@ -222,6 +223,22 @@ fn a_large_message_is_never_copied(fixture: &Fixture) {
     assert_eq!(feed.node.stats()[0].bytes_received as usize, 3 * len + 8);
     source.publisher.send(ours.get().unwrap()).unwrap();
     assert!(copied(&source.node) / len > copies[0], "the counter counts");
+}
+
+fn a_part_that_was_sent_can_be_changed_while_another_is_posted(fixture: &Fixture) {
+    let ((mut source, mut feed), len) = (fixture.pair(""), 100_000);
+    let mut array = region(vec![0; 2 * len]);
+    let _posted = array.span_mut(len..).unwrap();
+    for number in 0..3 {
+        repeat_until("the part", || {
+            feed.poll();
+            source.node.idle();
+            array.part_mut(..len).is_ok()
+        });
+        fill_payload(number, array.part_mut(..len).unwrap());
+        send_from(&mut source.publisher, &[], &array.span(..len).unwrap());
+    }
+    feed.read_to(3);
 }
 
 fn a_region_waits_for_a_subscriber_that_is_still_to_come(fixture: &Fixture) {
