@@ -290,10 +290,7 @@ fn patterns_change_in_history_and_live() {
     feed.remove("b").unwrap();
     let is_changed =
         |_: &Subscriber, items: &[OwnedItem]| matches!(items.last(), Some(OwnedItem::Changed(_)));
-    assert_eq!(
-        show(&read_until(&mut feed, is_changed)),
-        "a2 a4 caught-up changed"
-    );
+    assert_eq!(show(&catch_up(&mut feed)), "a2 a4 changed caught-up");
     feed.add("b").unwrap();
     assert_eq!(show(&read_until(&mut feed, is_changed)), "changed");
     send_both();

@@ -40,7 +40,9 @@ impl CatchUp {
     /// Picks the archive to read from, with the positions. Rounds go first.
     fn next_read(&mut self) -> Option<(usize, Vec<Position>)> {
         let mut all = self.archives.all.iter();
-        let waits = self.archives.is_in_round() && !self.is_paging();
+        // One that is back lists its streams outside any round, and a checkpoint needs them all.
+        let is_listing = all.clone().any(|it| it.is_up() && it.is_listing);
+        let waits = (self.archives.is_in_round() || is_listing) && !self.is_paging();
         if waits || all.any(|it| it.is_up() && it.asked.is_some()) {
             return None;
         }

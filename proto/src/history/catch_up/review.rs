@@ -171,13 +171,16 @@ impl CatchUp {
         let is_level =
             self.holes.is_empty() && self.sync_round.is_none() && self.snapshot.is_none();
         if is_level && !self.is_caught_up {
-            if self.is_far && !self.is_connected && !self.config.conflates {
+            if !self.is_connected {
+                if !self.is_far || self.config.conflates {
+                    self.connect();
+                }
+                // A stream may have begun and ended since the last round, unseen by any subscription.
                 return self.sync();
             }
             self.check_start();
             (self.is_caught_up, self.has_started) = (true, true);
             self.queue.push(0, 0, Kind::CaughtUp);
-            self.connect();
         }
         let is_broken = |index: &usize| matches!(self.streams[*index].live, Live::Broken(_));
         let unsettled = || self.waiting.iter().chain(&self.behind);
@@ -193,10 +196,9 @@ impl CatchUp {
     }
 
     fn connect(&mut self) {
-        if !std::mem::replace(&mut self.is_connected, true) {
-            (self.waiting.iter()).for_each(|index| self.streams[*index].since = self.now);
-            self.hurry();
-        }
+        self.is_connected = true;
+        (self.waiting.iter()).for_each(|index| self.streams[*index].since = self.now);
+        self.hurry();
     }
 
     fn disconnect(&mut self) {
