@@ -29,8 +29,14 @@ pub enum Started {
 /// Carries a machine's messages to its peer whole, once and in order.
 pub trait Channel {
     /// Sends a message, unless it is backed up. `pack` is lent at least 128 bytes, and returns how
-    /// many it filled, a multiple of 8. It would fill `want`.
-    fn send(&mut self, want: usize, pack: &mut dyn FnMut(&mut [u8]) -> usize) -> bool;
+    /// many it filled, a multiple of 8. It would fill `want`. Its copy is fastest if those start at
+    /// the same place in a cache line as the address `source`.
+    fn send(
+        &mut self,
+        want: usize,
+        source: usize,
+        pack: &mut dyn FnMut(&mut [u8]) -> usize,
+    ) -> bool;
 
     /// Whether it sends `body` from where it lies.
     fn can_offer(&mut self, _body: &Span) -> bool {
@@ -77,7 +83,7 @@ pub trait Channel {
 pub struct NoChannel;
 
 impl Channel for NoChannel {
-    fn send(&mut self, _: usize, _: &mut dyn FnMut(&mut [u8]) -> usize) -> bool {
+    fn send(&mut self, _: usize, _: usize, _: &mut dyn FnMut(&mut [u8]) -> usize) -> bool {
         false
     }
 }

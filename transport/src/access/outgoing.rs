@@ -100,7 +100,9 @@ impl Outgoing {
             }
         }
         let (count, want) = self.plan(channel);
-        channel.send(want, &mut |message| self.pack(message, count))
+        let data = (self.bodies.front()).map_or(0, |it| it.span.as_ptr().addr() + it.sent);
+        let source = data.wrapping_sub((self.control.len() + 1) * Op::LEN);
+        channel.send(want, source, &mut |message| self.pack(message, count))
     }
 
     /// How many bodies the next message may copy, and the bytes that it wants for them.

@@ -30,7 +30,7 @@ struct Link {
 }
 
 impl Channel for Link {
-    fn send(&mut self, _: usize, pack: &mut dyn FnMut(&mut [u8]) -> usize) -> bool {
+    fn send(&mut self, _: usize, _: usize, pack: &mut dyn FnMut(&mut [u8]) -> usize) -> bool {
         let mut message = vec![0; self.rng.usize(128..400)];
         let has_room = self.rng.bool();
         if has_room {

@@ -101,7 +101,7 @@ fn window(DeviceKey { address, key }: DeviceKey) -> Window {
 }
 
 impl Channel for LinkChannel<'_> {
-    fn send(&mut self, want: usize, pack: &mut dyn FnMut(&mut [u8]) -> usize) -> bool {
+    fn send(&mut self, want: usize, _: usize, pack: &mut dyn FnMut(&mut [u8]) -> usize) -> bool {
         let Some(frame) = self.fabric.claim(self.link, HEADER_LEN + want) else {
             return false;
         };

@@ -221,7 +221,12 @@ impl RingChannel {
 }
 
 impl Channel for RingChannel {
-    fn send(&mut self, want: usize, pack: &mut dyn FnMut(&mut [u8]) -> usize) -> bool {
+    fn send(
+        &mut self,
+        want: usize,
+        source: usize,
+        pack: &mut dyn FnMut(&mut [u8]) -> usize,
+    ) -> bool {
         let claim = self.writer.claim(match want {
             LONG_MESSAGE_LEN.. => MESSAGE_LEN_MAX,
             _ => want.max(128),
@@ -233,7 +238,7 @@ impl Channel for RingChannel {
         };
         // SAFETY: the claim is the writer's latest, here and below.
         let len = pack(unsafe {
-            claim.align(Op::LEN, 0);
+            claim.align(0, source);
             claim.body()
         });
         claim.truncate(len);
