@@ -74,7 +74,7 @@ fn seeds() -> Vec<Vec<u8>> {
 struct Wire;
 
 impl Channel for Wire {
-    fn send(&mut self, _: usize, pack: &mut dyn FnMut(&mut [u8]) -> usize) -> bool {
+    fn send(&mut self, _: usize, _: usize, pack: &mut dyn FnMut(&mut [u8]) -> usize) -> bool {
         let mut message = [PRIVATE; 128];
         let len = pack(&mut message);
         let mut rest = &message[..len];
