@@ -87,7 +87,9 @@ impl<T: Copy + Into<i64>> Slots<T> {
         header.msg_iov = field(mem::offset_of!(HeaderParts<T>, piece)).cast();
         header.msg_iovlen = 1;
         header.msg_control = field(mem::offset_of!(HeaderParts<T>, segment_size)).cast();
-        header.msg_controllen = (usize::from(has_segment_size) * size_of::<SegmentSize<T>>()) as _;
+        // Without the padding, which is not initialised.
+        let control_len = size_of::<cmsghdr>() + size_of::<T>();
+        header.msg_controllen = (usize::from(has_segment_size) * control_len) as _;
     }
 }
 
