@@ -77,6 +77,16 @@ pub fn admitted_client(fixture: &Fixture) -> TcpStream {
     stream
 }
 
+/// Takes the next dialler's handshake, and gives it `answer`.
+fn accept(listener: &TcpListener, answer: &Answer) -> TcpStream {
+    let (mut peer, _) = listener.accept().unwrap();
+    peer.set_read_timeout(Some(TIMEOUT)).unwrap();
+    peer.read_exact(&mut [0; 8]).unwrap();
+    read_handshake(&mut peer).unwrap();
+    write_handshake(&mut peer, &answer.encode());
+    peer
+}
+
 pub fn record_of(kind: Kind, tag: u32, body: &[u8]) -> Vec<u8> {
     let mut bytes = vec![0; record::footprint(body.len())];
     record::write(&mut bytes, kind, tag, body, &[]);
@@ -232,9 +242,6 @@ fn a_server_may_have_any_clock_but_must_not_tell_it_unasked(fixture: &Fixture) {
     let listener = TcpListener::bind(fixture.socket).unwrap();
     let mut caller = fixture.caller("");
     for clock in [0, u64::MAX] {
-        let (mut server, _) = listener.accept().unwrap();
-        server.read_exact(&mut [0; 8]).unwrap();
-        read_handshake(&mut server).unwrap();
         let answer = Answer::Lane {
             lane: 0,
             lanes: 1,
@@ -242,7 +249,7 @@ fn a_server_may_have_any_clock_but_must_not_tell_it_unasked(fixture: &Fixture) {
             slot: 0,
             clock,
         };
-        write_handshake(&mut server, &answer.encode());
+        let mut server = accept(&listener, &answer);
         caller.client.wait_for_server(TIMEOUT).unwrap();
         let id = caller.request(b"", distant());
         let unasked = record_of(Kind::CLOCK, 0, &[0; 16]);

@@ -206,7 +206,9 @@ fn the_oracle_catches_each_fault_that_is_put_in() {
 
 #[test]
 fn a_subscriber_with_archives_gets_once_whatever_any_of_them_has() {
-    // A checkpoint while a new stream waits for its place, and a last value in another's gap.
+    // In order: a checkpoint while a new stream waits for its place, a last value in another's gap, a
+    // stream that an idle round finds, an archive that stores a message after its gap, a stream that
+    // comes and goes during a replay, and a restart beside a half-listed catalogue.
     let _ = [10_137, 13_302, 39_464, 139_394, 269_212, 356_123].map(history::run);
     let outcome = run_seeds(0..300, history::run);
     assert!(outcome.lost > 0 && outcome.breaks > 100, "{outcome:?}");

@@ -11,7 +11,7 @@ use verbus_proto::wire::fragment;
 use verbus_proto::wire::handshake::Answer;
 use verbus_proto::wire::record::{Kind, Record};
 
-use super::{admitted_client, read_handshake, record_of, write_handshake};
+use super::{accept, admitted_client, read_handshake, record_of};
 use crate::harness::*;
 
 conformance! {
@@ -170,26 +170,11 @@ fn play(
     assert!(margins == [[0xa5; MARGIN]; 2], "seed {seed}");
 }
 
-/// Takes the next dialler's handshake, and gives it `answer`.
-fn accept(listener: &TcpListener, answer: &Answer) -> TcpStream {
-    let (mut peer, _) = listener.accept().unwrap();
-    peer.set_read_timeout(Some(TIMEOUT)).unwrap();
-    peer.read_exact(&mut [0; 8]).unwrap();
-    read_handshake(&mut peer).unwrap();
-    write_handshake(&mut peer, &answer.encode());
-    peer
-}
-
 fn a_subscriber_survives_damaged_long_records(fixture: &Fixture) {
     let (listener, node) = (TcpListener::bind(fixture.socket), fixture.node(OPTIONS));
     let (listener, mut subscriber) = (listener.unwrap(), node.subscriber(">").unwrap());
     for seed in 0..SEEDS {
-        let info = SessionInfo {
-            id: seed + 1,
-            publisher: 1,
-            is_relay: false,
-            mirror: None,
-        };
+        let info = SessionInfo::plain(seed + 1);
         let mut peer = accept(&listener, &Answer::Stream { info, next: 0 });
         (peer.write_all(&record_of(Kind::BIND, 0, b"\0\0\0\0t"))).unwrap();
         play(seed, peer, (Kind::MESSAGE, &[]), (&node, &mut subscriber));
